@@ -1,0 +1,63 @@
+"""Notice when upstream changes code that a patch discards, or moves one of its anchors."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from . import lock
+from .generate import Generation
+from .journal import Footprint
+from .project import FINGERPRINTS, Project
+from .series import Patch
+
+Accepted = dict[str, set[str]]
+
+
+@dataclass(frozen=True)
+class Change:
+    """An edit that meets other code in the new upstream than at the pin."""
+
+    patch: Patch
+    new: Footprint
+    old_text: str
+
+
+def read(project: Project) -> Accepted:
+    path = project.root / FINGERPRINTS
+    if not path.exists():
+        return {}
+    try:
+        return {name: set(hashes) for name, hashes in lock.read_versioned(path)["accepted"].items()}
+    except (KeyError, AttributeError, TypeError):
+        raise lock.damaged(path, "it has no table of accepted hashes") from None
+
+
+def dumps(accepted: Accepted) -> str:
+    table = {name: sorted(hashes) for name, hashes in sorted(accepted.items()) if hashes}
+    return json.dumps({"format": lock.FORMAT, "accepted": table}, indent=2) + "\n"
+
+
+def including(accepted: Accepted, generations: Iterable[Generation]) -> Accepted:
+    """Return `accepted` with every fingerprint of the generations added."""
+    merged = {name: set(hashes) for name, hashes in accepted.items()}
+    for generation in generations:
+        for outcome in generation.outcomes:
+            hashes = merged.setdefault(outcome.patch.name, set())
+            hashes.update(footprint.fingerprint for footprint in outcome.journal.footprints)
+    return merged
+
+
+def changes(accepted: Accepted, pinned: Generation, new: Generation) -> list[Change]:
+    """Return the edits of `new` that are neither accepted nor the same as at the pin."""
+    known = including(accepted, [pinned])
+    found = []
+    for before, after in zip(pinned.outcomes, new.outcomes, strict=True):
+        old = {(edit.line, edit.pattern): edit.text for edit in before.journal.footprints}
+        found += [
+            Change(after.patch, edit, old.get((edit.line, edit.pattern), ""))
+            for edit in after.journal.footprints
+            if edit.fingerprint not in known[after.patch.name]
+        ]
+    return found

@@ -1,0 +1,118 @@
+"""Run the series over an upstream, in memory."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import textwrap
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from . import api, seal, verify
+from .editing import Module
+from .errors import SyncError
+from .journal import Failure, Journal
+from .project import API, GRAPH, LICENCE, PACKAGE, Project
+from .series import Patch
+from .source import Source
+from .upstream import Upstream
+
+APPLIED, ABSORBED, CONFLICT = "applied", "absorbed", "conflict"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one patch did."""
+
+    patch: Patch
+    status: str
+    journal: Journal
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The whole series run over one upstream."""
+
+    upstream: Upstream
+    outcomes: list[Outcome]
+    problems: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems and all(o.status != CONFLICT for o in self.outcomes)
+
+    def graph(self, patches: int | None = None) -> str:
+        """Return ``graph.py`` after all patches, or after the first few."""
+        outcomes = self.outcomes[:patches]
+        text = outcomes[-1].after if outcomes else self.upstream.source
+        names = ", ".join(o.patch.name for o in outcomes if o.status == APPLIED)
+        notice = (
+            f"Modified by te-graph-runtime from {self.upstream.pin}, whose licence is in"
+            f" {LICENCE.name}, with the patches: {names}."
+        )
+        copyright_lines = re.match(r"(#.*\n)*", text)
+        assert copyright_lines is not None
+        lines = textwrap.fill(notice, 100, initial_indent="# ", subsequent_indent="# ")
+        return seal.sealed(f"{copyright_lines[0]}#\n{lines}\n", text[copyright_lines.end() :])
+
+    def files(self) -> dict[Path, str]:
+        graph = self.graph()
+        names = [outcome.patch.name for outcome in self.outcomes if outcome.status == APPLIED]
+        return {
+            GRAPH: graph,
+            API: api.render(graph, self.upstream.pin, names),
+            LICENCE: self.upstream.licence,
+        }
+
+
+def generate(project: Project, upstream: Upstream, patches: Sequence[Patch]) -> Generation:
+    try:
+        source = Source(upstream.source.rstrip("\n") + "\n")
+    except SyntaxError as error:
+        raise SyncError(f"graph.py of {upstream.pin} is not valid Python: {error}") from None
+    outcomes = []
+    for patch in tqdm(
+        patches, str(upstream.pin), delay=1, leave=False, disable=None, file=sys.stderr
+    ):
+        module = Module(source, Journal(patch.path))
+        status = _run(patch, module)
+        outcomes.append(Outcome(patch, status, module.journal, source.text, module.source.text))
+        source = module.source
+    clean = all(outcome.status != CONFLICT for outcome in outcomes)
+    problems = verify.problems(source, project.root / PACKAGE) if clean else []
+    return Generation(upstream, outcomes, problems)
+
+
+def _run(patch: Patch, module: Module) -> str:
+    before, journal = module.source, module.journal
+    namespace: dict[str, Any] = {"__name__": patch.name, "__file__": str(patch.path)}
+    try:
+        exec(compile(patch.tree, str(patch.path), "exec"), namespace)
+        if "absorbed" in namespace and namespace["absorbed"](module) and not journal.failures:
+            return ABSORBED
+        if "apply" not in namespace:
+            raise NameError("the patch must define apply(module)")
+        namespace["apply"](module)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((f.lineno for f in reversed(frames) if f.filename == str(patch.path)), None)
+        journal.fail(Failure(line or 1, f"the patch raised {type(error).__name__}: {error}"))
+    if not journal.failures and _same_tree(before, module.source):
+        journal.fail(Failure(1, "the patch changes nothing: retire it, or give it absorbed()"))
+    return CONFLICT if journal.failures else APPLIED
+
+
+def _same_tree(old: Source, new: Source) -> bool:
+    # Walking stops at the first difference, which most patches make near the top of the file.
+    pairs = zip(old.tree.body, new.tree.body, strict=False)
+    return len(old.tree.body) == len(new.tree.body) and all(
+        ast.dump(left) == ast.dump(right) for left, right in pairs
+    )

@@ -1,0 +1,93 @@
+"""Fetch TE releases from the package index into a cache."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+from platformdirs import user_cache_path
+
+from . import upstream
+from .errors import SyncError
+from .upstream import DISTRIBUTION, Upstream
+
+CACHE_VARIABLE = "TE_GRAPH_RUNTIME_CACHE"
+LATEST = "latest"
+
+#: The releases that the one series is kept working on.
+SUPPORTED = (
+    *("2.14.1", "2.15.0", "2.16.0", "2.16.1", "2.17.0"),
+    *("2.17.1", "2.18.0", "2.19.0", "2.20.2", "2.21.0"),
+)
+
+
+def cache() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("te-graph-runtime"))
+
+
+def normalise(request: str) -> str:
+    """Turn ``v2.17`` or ``2.17`` into ``2.17.0``."""
+    try:
+        version = Version(request)
+    except InvalidVersion:
+        raise SyncError(
+            f"{request!r} is not a release. Use a version such as v2.17 or 2.17.1, or `{LATEST}`;"
+            " a branch or a commit needs --repo."
+        ) from None
+    padded = ".".join(map(str, (*version.release, 0, 0)[: max(3, len(version.release))]))
+    return padded + str(version).removeprefix(version.base_version)
+
+
+def wheel_path(version: str) -> Path:
+    return cache() / f"transformer_engine-{version}-py3-none-any.whl"
+
+
+def fetch(request: str) -> Upstream:
+    """Return a release, downloading it unless it is cached."""
+    if request == LATEST:
+        return _download(DISTRIBUTION)
+    version = normalise(request)
+    if (wheel := wheel_path(version)).exists():
+        try:
+            return upstream.from_wheel(wheel)
+        except (zipfile.BadZipFile, zlib.error, KeyError):
+            print(f"The cached {wheel} is damaged; downloading it again.", file=sys.stderr)
+    return _download(f"{DISTRIBUTION}=={version}")
+
+
+def _download(requirement: str) -> Upstream:
+    print(f"Downloading {requirement}", file=sys.stderr)
+    cache().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache()) as scratch:
+        options = ["--no-deps", "--only-binary=:all:", "--retries=1", "--disable-pip-version-check"]
+        pip = subprocess.run(
+            [sys.executable, "-m", "pip", "download", *options, "--dest", scratch, requirement],
+            capture_output=True,
+            text=True,
+            env={**os.environ, "PIP_CONSTRAINT": ""},  # It is read, not installed.
+        )
+        if pip.returncode:
+            raise SyncError(f"Cannot download {requirement}: {_reason(pip.stderr)}")
+        (wheel,) = Path(scratch).iterdir()
+        try:
+            found = upstream.from_wheel(wheel)
+        except KeyError:
+            raise SyncError(f"{wheel.name} lacks graph.py or a licence; use --repo.") from None
+        wheel.replace(wheel_path(found.pin.version))
+    return found
+
+
+def _reason(log: str) -> str:
+    listed = re.search(r"from versions: ([^)]*)", log)
+    if listed is None:
+        return log.strip().rpartition("\n")[2]
+    if listed[1] == "none":
+        return "the package index gave no answer. Check the network and pip's configuration."
+    return f"no such release. The newest are {', '.join(listed[1].split(', ')[-12:])}."

@@ -1,0 +1,52 @@
+"""What one patch did to the file: the edits that it made and the ones that failed."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An edit that could not be made."""
+
+    line: int
+    problem: str
+    pattern: str = ""
+    scope: str = ""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The code that an edit discarded and the blocks that its anchors were under."""
+
+    line: int
+    pattern: str
+    structure: str
+    text: str
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.structure.encode()).hexdigest()[:16]
+
+
+@dataclass
+class Journal:
+    """Collects failures instead of raising, so that one run reports them all."""
+
+    patch: Path
+    failures: list[Failure] = field(default_factory=list)
+    footprints: list[Footprint] = field(default_factory=list)
+
+    def line(self) -> int:
+        """Return the line of the patch that is running."""
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_filename != str(self.patch):
+            frame = frame.f_back
+        return frame.f_lineno if frame else 0
+
+    def fail(self, failure: Failure) -> None:
+        if failure not in self.failures:
+            self.failures.append(failure)

@@ -1,0 +1,132 @@
+"""Regenerate the runtime at the pin or at a new one, and check that nothing has drifted."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from . import api, fingerprints, index, markdown, report, seal, series
+from .errors import ConflictError, SyncError
+from .generate import Generation, generate
+from .lock import Lock, sha256
+from .project import API, FINGERPRINTS, GRAPH, LOCK, MANUAL, Project
+from .upstream import Upstream
+
+_TABLE = re.compile(r"(?s)(?<=<!-- patches -->\n).*?(?=<!-- /patches -->)")
+
+
+def target(project: Project, request: str | None, repo: str | None) -> Upstream:
+    """Return the upstream that ``--te`` and ``--repo`` ask for; without them, the pinned one."""
+    if request is None:
+        return project.pinned_upstream()
+    if repo is not None:
+        from . import repository  # GitPython needs git, which a wheel pin does not.
+
+        return repository.fetch(repo, request)
+    found, pin = index.fetch(request), project.lock().pin
+    if pin.repo is None and found.pin.version == pin.version:
+        return found.checked(pin, index.wheel_path(pin.version))
+    return found
+
+
+def generated(project: Project, upstream: Upstream) -> Generation:
+    """Run the series, and raise the full report if it does not apply."""
+    generation = generate(project, upstream, project.patches())
+    if not generation.ok:
+        raise ConflictError(f"{report.statuses(generation)}\n\n{report.conflicts(generation)}")
+    return generation
+
+
+def sync(project: Project, upstream: Upstream, *, accept: bool, force: bool, dry_run: bool) -> str:
+    """Generate from `upstream` and pin it. Return the report."""
+    old_pin = project.lock().pin
+    generation = generated(project, upstream)
+    files = _files(project, generation)
+    if upstream.pin.input_sha256 != old_pin.input_sha256:
+        files[FINGERPRINTS] = _accepted_after_move(project, generation, accept)
+    outdated = project.outdated(files)
+    if not force:
+        refuse_hand_edits(project, outdated)
+    if not dry_run:
+        project.write(files)
+    verb = "Would write" if dry_run else "Wrote"
+    title = str(upstream.pin) if upstream.pin == old_pin else f"{old_pin} -> {upstream.pin}"
+    ending = f"{verb} {', '.join(map(str, outdated))}" if outdated else "Nothing to do."
+    return f"{title}\n{report.statuses(generation)}\n{ending}"
+
+
+def check(project: Project) -> str:
+    generation = generated(project, project.pinned_upstream())
+    if outdated := project.outdated(_files(project, generation)):
+        states = (f"  {path} is {_state(project, path)}" for path in outdated)
+        raise ConflictError(
+            "The lock, the patches and the generated files disagree:\n"
+            + "\n".join(states)
+            + "\nRun `python tools/sync.py` and commit the result."
+        )
+    return f"Up to date with {generation.upstream.pin}."
+
+
+@contextlib.contextmanager
+def exclusive(project: Project) -> Iterator[None]:
+    """Keep a second writing run out of this checkout."""
+    name = f"te-graph-runtime-{sha256(str(project.root.resolve()))[:16]}.lock"
+    try:
+        with FileLock(Path(tempfile.gettempdir(), name), blocking=False):
+            yield
+    except Timeout:
+        raise SyncError("Another sync is running in this checkout. Wait for it to end.") from None
+
+
+def _files(project: Project, generation: Generation) -> dict[Path, str]:
+    files = generation.files()
+    patches = [outcome.patch for outcome in generation.outcomes]
+    files[LOCK] = Lock(
+        generation.upstream.pin, series.digest(patches), sha256(files[GRAPH])
+    ).dumps()
+    if (manual := project.read(MANUAL)) is not None:
+        files[MANUAL] = _TABLE.sub(lambda _: markdown.patch_table(generation), manual)
+    return files
+
+
+def _accepted_after_move(project: Project, new: Generation, accept: bool) -> str:
+    """Stop at changes that nobody has accepted; else return the new fingerprints file."""
+    accepted = fingerprints.read(project)
+    pinned = generate(project, project.pinned_upstream(), project.patches())
+    changes = fingerprints.changes(accepted, pinned, new)
+    committed = project.read(API)
+    dropped = api.signature(committed).keys() - api.signature(new.graph()) if committed else set()
+    if (changes or dropped) and not accept:
+        sections = [
+            report.statuses(new),
+            report.changed(changes),
+            *(f"The public parameter `{name}` would be dropped." for name in sorted(dropped)),
+            "Nothing was written. Carry over any fix that matters into the patch or its module,\n"
+            "then run the same command with --accept.",
+        ]
+        raise ConflictError("\n\n".join(filter(None, sections)))
+    return fingerprints.dumps(fingerprints.including(accepted, [pinned, new]))
+
+
+def _is_hand_edited(project: Project, path: Path) -> bool:
+    text = project.read(path) if path in (GRAPH, API) else None
+    return text is not None and not seal.is_intact(text)
+
+
+def _state(project: Project, path: Path) -> str:
+    if _is_hand_edited(project, path):
+        return "edited by hand"
+    return "missing" if project.read(path) is None else "out of date"
+
+
+def refuse_hand_edits(project: Project, outdated: list[Path]) -> None:
+    if edited := [str(path) for path in outdated if _is_hand_edited(project, path)]:
+        raise ConflictError(
+            f"{' and '.join(edited)} was edited by hand. Move the edit into a patch, then run"
+            " again with --force, which overwrites it."
+        )
