@@ -1,0 +1,224 @@
+"""Replay the backward and wgrad graphs of one entry, and hand their gradients over."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch, _wgrad
+from ._autograd import Call
+from ._direct import DirectGradients
+from ._record import Graph, Record
+from .errors import ReplayError
+
+
+def launch(graph: Graph, label: str, stream: Any, event: Any) -> None:
+    """Launch on `stream`, if one is given. The current stream then waits for `event`, which the
+    graph records, or else for the whole graph."""
+    named = (
+        torch.profiler.record_function(label) if _torch.is_profiling() else contextlib.nullcontext()
+    )
+    with named:
+        if stream is None or stream == (current := torch.cuda.current_stream()):
+            graph.launch()
+            return
+        stream.wait_stream(current)
+        with torch.cuda.stream(stream):
+            graph.launch()
+        if event is None:
+            current.wait_stream(stream)
+        else:
+            current.wait_event(event)
+
+
+class BackwardReplay:
+    def __init__(self, key: Hashable, record: Record) -> None:
+        assert record.backward is not None
+        self._key, self._record, self._backward = key, record, record.backward
+        backward, options = record.backward, record.options
+        self._graph, self._pool = backward.graph, backward.graph.pool
+        self._grad_outputs = [(i, g) for i, g in enumerate(backward.grad_outputs) if g is not None]
+        self._saved_outputs = (
+            [] if options.clone_outputs else [record.outputs[i] for i in record.saved_outputs]
+        )
+        self.rewinds = backward.rewinds if backward.rewinds.spares else None
+        self.aliased_parameters = tuple(parameter for parameter, _ in backward.aliased)
+        #: The node's inputs after the tensors of the call, in the order of their gradients.
+        self.parameters = (*self.aliased_parameters, *backward.owned)
+        self.direct: DirectGradients | None = None
+        if options.direct_param_grads and backward.owned:
+            lends = not (options.reuses_buffers or self._pool.transient)
+            self.direct = DirectGradients(backward.owned, backward.packed, lends)
+        # Retained activations are never freed, so no later graph of the capture can use them.
+        self._is_repeatable = options.retains_graph and not options.reuses_buffers
+        self._end = record.horizon if self._is_repeatable else self._graph.time
+        self._wgrad_due: Call | None = None
+        self.count = self.wgrad_count = 0
+
+    def expect(self, call: Call) -> None:
+        """Note that the pool now holds this call's activations."""
+        call.overwritten_by = None
+        if self._saved_outputs:
+            call.output_versions = list(map(_torch.version_of, self._saved_outputs))
+        self._pool.hold(self._key, call, self._record.forward.time, self._end)
+
+    def run(
+        self, call: Call, grads: Sequence[Tensor | None], needed: Sequence[bool]
+    ) -> tuple[Tensor | None, ...]:
+        record, backward, pool = self._record, self._backward, self._pool
+        self._check(call)
+        pool.clear_for(self._graph.time, record.name)
+        unused = self._load(grads)
+        if self.rewinds is not None:
+            self.rewinds.rewind_to(call.rng_position)
+        if record.stage is not None:
+            record.stage()
+        if call.stream is not None or _torch.is_profiling():
+            # The graph may record its event before it has packed the gradients that we copy.
+            event = None if backward.owned else call.event
+            launch(self._graph, f"{record.name} backward", call.stream, event)
+        else:
+            self._graph.launch()
+        self.count += 1
+        self._settle(call)
+
+        is_plain = _torch.accumulates_everywhere()
+        results: list[Tensor | None] = [None, None]
+        for index, static in enumerate(backward.grad_inputs):
+            if static is None or not needed[index + 2] or index in unused:
+                results.append(None)
+            elif is_plain and (source := call.sources.get(index)):
+                results.append(self._passed_on(static, *source))
+            else:
+                results.append(static.clone())
+        call.sources = {}
+        first_parameter = len(results)
+        for _, static in backward.aliased:
+            results.append(static.detach())
+        if not call.is_direct:
+            results += backward.packed.copy()
+        elif is_plain:
+            assert self.direct is not None
+            if self.direct.accumulate(unused):
+                pool.lend(self.direct, self._graph.time)
+        if unused:
+            edges = zip(range(first_parameter, len(results)), self.parameters, strict=False)
+            for position, parameter in edges:
+                if id(parameter) in unused:
+                    results[position] = None
+        if len(results) < len(needed):
+            results.append(None)  # The anchor.
+        return tuple(results)
+
+    def run_wgrad(self) -> None:
+        record, call = self._record, self._wgrad_due
+        if record.wgrad is None:
+            return
+        if call is None:
+            raise ReplayError(f"{record.name}: call backward_dw() once after each backward.")
+        self._wgrad_due, call.is_owed_a_pass = None, False
+        self._pool.release(self._key)
+        if call.overwritten_by is not None:
+            raise _overwritten(call)
+        graph = record.wgrad.graph
+        graph.pool.clear_for(graph.time, record.name)
+        launch(graph, f"{record.name} wgrad", None, None)
+        self.wgrad_count += 1
+        _wgrad.publish(record.wgrad.gradients)
+        _wgrad.run_hooks(record.wgrad.modules)
+
+    @property
+    def is_wgrad_due(self) -> bool:
+        return self._wgrad_due is not None
+
+    def _check(self, call: Call) -> None:
+        name = self._record.name
+        if torch.is_grad_enabled():
+            raise ReplayError(f"{name} cannot be differentiated twice (create_graph=True).")
+        if self._wgrad_due is not None or not (call.is_owed_a_pass or self._is_repeatable):
+            raise ReplayError(
+                f"{name}: a second backward through one forward needs a capture with"
+                " retain_graph_in_backward=True, without buffer reuse or a delayed wgrad."
+            )
+        if call.overwritten_by is not None:
+            raise _overwritten(call)
+        if self._saved_outputs:
+            if list(map(_torch.version_of, self._saved_outputs)) != call.output_versions:
+                raise ReplayError(
+                    f"{name}: an output that the backward reads was modified by an inplace"
+                    " operation. Use an out-of-place one, or capture with clone_outputs=True."
+                )
+        if call.is_direct and self.direct is not None and not self.direct.is_unobserved():
+            raise ReplayError(
+                f"{name}: a gradient hook was registered between the forward and the backward,"
+                " and direct_param_grads would skip it. Register it before the forward."
+            )
+
+    def _load(self, grads: Sequence[Tensor | None]) -> Collection[int]:
+        """Fill the static output gradients. Return what only undefined ones would have reached."""
+        is_partial = False
+        for index, static in self._grad_outputs:
+            grad = grads[index]
+            if grad is None:
+                static.zero_()
+                is_partial = True
+            elif grad is not static:
+                static.copy_(grad)
+        if not is_partial:
+            return ()
+        reach = self._record.reach
+        if all(grad is None for grad in grads):
+            return {*range(len(self._record.inputs)), *map(id, self.parameters)}
+        given = (reached for reached, grad in zip(reach, grads, strict=True) if grad is not None)
+        return frozenset().union(*reach).difference(*given)
+
+    def _settle(self, call: Call) -> None:
+        """Do on the host what the modules' own backward would have, and update the pool."""
+        record = self._record
+        for parameter in self._backward.fused:
+            vars(parameter)["grad_added_to_main_grad"] = True
+        if call.updates_scales:
+            assert record.quantization is not None
+            record.quantization.update_backward_scales()
+        call.has_received = False
+        if record.wgrad is not None:
+            self._wgrad_due, graph = call, record.wgrad.graph
+            end = graph.time if graph.pool is self._pool else record.horizon
+            self._pool.hold(self._key, call, self._graph.time, end)
+        else:
+            call.is_owed_a_pass = False
+            if not self._is_repeatable:
+                self._pool.release(self._key)
+
+    def _passed_on(self, grad: Tensor, source: Call, index: int, tensor: Tensor) -> Tensor:
+        """Write an input's gradient where the graph that made the input will read it."""
+        receiver = source.replay.backward_replay
+        if (
+            receiver is None
+            or source.has_received
+            or source.overwritten_by is not None
+            or not source.is_owed_a_pass
+            or _torch.tensor_hooks_of(tensor)
+            # With buffer reuse, any backward in between would write to the same buffer.
+            or (receiver._record.options.reuses_buffers and not receiver._follows(self._graph))
+        ):
+            return grad.clone()
+        source.has_received = True
+        static = receiver._backward.grad_outputs[index]
+        assert static is not None
+        return static.copy_(grad)
+
+    def _follows(self, graph: Graph) -> bool:
+        return self._pool is graph.pool and self._graph.time == graph.time + 1
+
+
+def _overwritten(call: Call) -> ReplayError:
+    return ReplayError(
+        f"{call.name}: {call.overwritten_by}, which shares its memory pool, ran out of the captured"
+        " order and may have overwritten what this pass reads. Keep to that order, or capture the"
+        " modules in separate calls."
+    )

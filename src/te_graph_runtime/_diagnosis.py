@@ -1,0 +1,60 @@
+"""Say where a capture failed, and how far a long one has come."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+
+_LIBRARIES = (__package__, "torch", "transformer_engine", "contextlib")
+_HINT = (
+    " A captured pass cannot wait for the GPU: move .item(), .cpu(), printing and data-dependent"
+    " shapes out of the module."
+)
+
+
+@contextlib.contextmanager
+def located(what: str, name: str) -> Iterator[None]:
+    """Begin an error's message with the module, the pass and the user's line. Its type stays."""
+    try:
+        yield
+    except Exception as error:
+        lines = [
+            f" at {frame.f_code.co_filename}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES
+            and not frame.f_code.co_name.startswith("__torch_")
+        ]
+        if not error.args or isinstance(error.args[0], str):
+            message = error.args[0] if error.args else type(error).__name__
+            hint = _HINT if "stream is capturing" in message or "during CUDA" in message else ""
+            place = f"The {what} of {name} failed{lines[-1] if lines else ''}."
+            error.args = (f"{place}{hint} {message}", *error.args[1:])
+        raise
+
+
+class Progress:
+    """One line on a terminal, which appears once a capture has taken a while."""
+
+    QUIET_SECONDS = 2.0
+    REFRESH_SECONDS = 0.2
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + self.QUIET_SECONDS
+        self._is_shown = False
+
+    def show(self, activity: str, done: int, total: int) -> None:
+        if time.monotonic() >= self._due and sys.stderr and sys.stderr.isatty():
+            self._due, self._is_shown = time.monotonic() + self.REFRESH_SECONDS, True
+            print(
+                f"\r\x1b[KCUDA graphs: {activity} {done}/{total}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def close(self) -> None:
+        if self._is_shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

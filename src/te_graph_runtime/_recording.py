@@ -1,0 +1,179 @@
+"""Run a pass under stream capture, and write down what its replays will need."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _device, _fsdp, _memory, _ownership, _rng, _torch, _trees
+from ._module_state import ModuleState
+from ._options import Options
+from ._packing import PackedGradients
+from ._record import Backward, Graph, Record
+from ._traits import Traits, leaves_behind
+from .errors import CaptureError
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return (
+        torch.get_autocast_dtype(_device.TYPE) if torch.is_autocast_enabled(_device.TYPE) else None
+    )
+
+
+class Recording:
+    """The captured passes of one entry."""
+
+    record: Record
+
+    def __init__(self, name: str, entry: int, traits: Traits, options: Options) -> None:
+        self._name, self._entry, self._traits, self._options = name, entry, traits, options
+
+    def forward(
+        self,
+        graph: Graph,
+        run: Callable[[], Any],
+        inputs: Sequence[Tensor],
+        *,
+        training: bool,
+        is_scheduled: bool,
+        is_managed: bool,
+    ) -> Any:
+        traits = self._traits
+        versions = list(map(_torch.version_of, inputs))
+        with _rng.Rewinds([]).captured(), _buffers_written_back(traits):
+            result = run()
+        outputs = _trees.flatten(result)[0]
+        template = _trees.template("output", result)
+        _refuse_opaque_outputs(template, traits)
+
+        self._inputs, self._leaves = inputs, traits.leaves()
+        self._is_weak = self._options.reuses_buffers or graph.pool.transient
+        staging = _fsdp.staging_of(traits.module)
+        if traits.state is None or traits.state.mismatch():
+            moving = staging.parameters if staging else ()
+            objects = traits.signature.objects
+            traits.state = ModuleState(
+                traits.module, traits.attributes, traits.foreign, objects, is_managed, moving
+            )
+        self.record = Record(
+            name=self._name,
+            options=self._options,
+            training=training,
+            is_scheduled=is_scheduled,
+            signature=traits.signature,
+            state=traits.state,
+            autocast=autocast_dtype(),
+            device=torch.cuda.current_device(),
+            forward=graph,
+            inputs=[_memory.static_alias(tensor, False, None) for tensor in inputs],
+            mutated_inputs=[i for i, t in enumerate(inputs) if _torch.version_of(t) != versions[i]],
+            outputs=tuple(_memory.static_alias(o, self._is_weak, graph.cuda) for o in outputs),
+            output_template=template,
+            differentiable=[
+                o.requires_grad if training else o.is_floating_point() for o in outputs
+            ],
+            saved_outputs=traits.saved_outputs,
+            reach=_reach(inputs, outputs),
+            has_trainable_parameters=bool(self._leaves),
+            draws_random_numbers=traits.draws_random_numbers,
+            stage=staging.load if staging else None,
+        )
+        return result
+
+    def backward(
+        self,
+        graph: Graph,
+        rewinds: _rng.Rewinds,
+        run: Callable[[Sequence[Tensor]], None],
+        grad_outputs: Sequence[Tensor],
+        owned_slots: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[bool]],
+    ) -> None:
+        options = self._options
+        grad_outputs = [
+            graph.pool.buffer((self._entry, "grad", i), grad) for i, grad in enumerate(grad_outputs)
+        ]
+        for leaf in self._leaves:
+            leaf.grad = None
+        with rewinds.captured():
+            run(grad_outputs)
+
+        reached = [leaf for leaf in self._leaves if leaf.grad is not None]
+        fused = [leaf for leaf in reached if _ownership.is_placeholder(leaf)]
+        marks = (
+            [True] * len(reached) if options.direct_param_grads else owned_slots(reached, reached)
+        )
+        owned: list[Any] = []
+        aliased: list[Any] = []
+        for leaf, is_owned in zip(reached, marks, strict=True):
+            (owned if is_owned and not _ownership.is_placeholder(leaf) else aliased).append(leaf)
+
+        def keep(grad: Tensor, weak: bool = self._is_weak) -> Tensor:
+            return _memory.static_alias(grad, weak, graph.cuda)
+
+        # Gradients that are copied out right after each replay need no memory of their own.
+        is_lasting = (options.direct_param_grads or options.keep_graph) and not self._is_weak
+        packed = PackedGradients([leaf.grad for leaf in owned], lambda g: keep(g, not is_lasting))
+        for leaf in owned:
+            leaf.grad = None
+        given = iter(grad_outputs)
+        self.record.backward = Backward(
+            graph=graph,
+            grad_outputs=[next(given) if flows else None for flows in self.record.differentiable],
+            grad_inputs=[
+                keep(t.grad) if t.requires_grad and t.grad is not None else None
+                for t in self._inputs
+            ],
+            owned=owned,
+            packed=packed,
+            aliased=[(leaf, keep(leaf.grad)) for leaf in aliased],
+            fused=fused,
+            rewinds=rewinds,
+        )
+
+
+@contextlib.contextmanager
+def _buffers_written_back(traits: Traits) -> Iterator[None]:
+    """Turn ``self.mean = f(self.mean)`` into a write in place, which each replay builds on."""
+    for table, key, home in traits.rebound:
+        if _trees.describe(table.get(key)) == _trees.describe(home):
+            table[key] = home.clone()  # The backward may read the old value.
+    before = [table.get(key) for table, key, _ in traits.rebound]
+    try:
+        yield
+        for (table, key, home), old in zip(traits.rebound, before, strict=True):
+            if table.get(key) is old:
+                continue
+            if _trees.describe(table.get(key)) != _trees.describe(home):
+                raise CaptureError(
+                    f"It replaces its buffer `{key}` with one of another shape or dtype on every"
+                    " call. Give the buffer its full size once, and update it in place."
+                )
+            home.data.copy_(table[key].detach())
+    finally:
+        for table, key, home in traits.rebound:
+            if _trees.describe(table.get(key)) == _trees.describe(home):
+                table[key] = home
+
+
+def _refuse_opaque_outputs(template: _trees.Template, traits: Traits) -> None:
+    passed_in = {id(constant.value) for constant in traits.signature.objects}
+    for leaf in template.leaves():
+        if isinstance(leaf, _trees.Constant) and leaf.is_opaque and id(leaf.value) not in passed_in:
+            raise CaptureError(
+                f"Its `{leaf.path}` is a {type(leaf.value).__name__}, which a replay cannot rebuild."
+                " Return tensors and constants in tuples, lists, dicts or dataclasses."
+            )
+
+
+def _reach(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[frozenset[int]]:
+    if sum(output.requires_grad for output in outputs) < 2:
+        return []
+    indices = {id(tensor): index for index, tensor in enumerate(inputs)}
+    return [
+        frozenset(indices.get(id(leaf), id(leaf)) for leaf in leaves_behind([output]))
+        for output in outputs
+    ]

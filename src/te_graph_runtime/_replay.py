@@ -1,0 +1,190 @@
+"""Replay the graphs of one entry. This is the hot path: what can be settled at capture is."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _autograd, _device, _memory, _torch, _trees
+from ._admission import Admission
+from ._autograd import Call
+from ._backward import BackwardReplay, launch
+from ._record import Record
+from ._signature import EVENT, STREAM
+from .errors import ReplayError
+
+
+class Replay:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.name, self.training = record.name, record.training
+        self.pool, self.time = record.forward.pool, record.forward.time
+        self.count = 0
+        self.admission = Admission(record)
+        self.backward_replay = BackwardReplay(self, record) if record.backward else None
+        position = bisect.bisect_left(self.pool.forwards, self.time)
+        self._previous = self.pool.forwards[position - 1] if position else 0
+        self._inputs, self._outputs = record.inputs, record.outputs
+        self._clones = record.options.clone_outputs
+        self._is_bare_output = isinstance(record.output_template, _trees.Slot)
+        self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
+        # A caller can hold a static input only if an output aliases it, or through an export.
+        static = {_memory.address(tensor) for tensor in record.inputs} - {0}
+        exposed = record.options.keep_graph or static & set(map(_memory.address, record.outputs))
+        self._exposed = static if exposed else None
+        # Stands in for the parameters when they are not inputs of the node.
+        self._anchor = torch.zeros((), device=_device.TYPE, requires_grad=True)
+        self._accumulators: list[Any] = []
+        self._raw_stream: int | None = None
+
+    def run(
+        self,
+        tensors: Sequence[Tensor],
+        kwargs: Mapping[str, Any],
+        grad: bool,
+        region: Any = None,
+    ) -> Any:
+        """Replay the forward for an admitted call. `region` is the checkpoint that it is in."""
+        record = self.record
+        if (raw_stream := _device.raw_stream(record.device)) != self._raw_stream:
+            self.forget_accumulators()
+            self._raw_stream = raw_stream
+        if raw_stream != self.pool.raw_stream:
+            self.pool.switch_stream(record.device, raw_stream)
+
+        if region is not None:
+            self.pool.is_checkpointed = True
+        if grad and (record.has_trainable_parameters or any(t.requires_grad for t in tensors)):
+            outputs = self._run_with_node(tensors, kwargs, region)
+        else:
+            # No node protects these outputs. So copy them if another graph of the pool could
+            # overwrite them, or if autograd or a reentrant checkpoint may save them.
+            is_checkpointed = _torch.in_function_forward()
+            self.pool.is_checkpointed |= is_checkpointed
+            clones = self._clones or grad or is_checkpointed or len(self.pool.forwards) > 1
+            outputs = self._forward(tensors, kwargs, clones, None)
+            if region is not None:
+                region.note(self, None)
+        return outputs[0] if self._is_bare_output else record.output_template.build(iter(outputs))
+
+    def forget_accumulators(self) -> None:
+        """Let the parameters' accumulators die: each is tied to the stream that created it."""
+        self._accumulators = []
+
+    def _run_with_node(
+        self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Any
+    ) -> tuple[Tensor, ...]:
+        call = Call(self, self.name, kwargs.get(STREAM), kwargs.get(EVENT))
+        if region is not None:
+            region.note(self, call)
+        backward = self.backward_replay
+        if backward is None:
+            return _autograd.apply(call, kwargs, *tensors, self._anchor)  # type: ignore[no-any-return]
+
+        edges = backward.parameters
+        if backward.direct and not self.admission.has_frozen and backward.direct.is_unobserved():
+            call.is_direct, edges = True, backward.aliased_parameters
+        sources, needs_anchor = {}, call.is_direct
+        for index, tensor in enumerate(tensors):
+            if tensor.requires_grad:
+                needs_anchor = False
+                node: Any = tensor.grad_fn
+                if type(node) is _autograd.Node:
+                    sources[index] = node.call, tensor.output_nr, tensor
+        call.sources = sources
+        if needs_anchor:
+            edges = (*edges, self._anchor)
+        outputs: tuple[Tensor, ...] = _autograd.apply(call, kwargs, *tensors, *edges)
+        if edges and not self._accumulators:
+            # Autograd would otherwise create and destroy one for every parameter on every step.
+            nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+            self._accumulators = [
+                n for node in nodes[:1] for n in node.next_functions[len(tensors) :]
+            ]
+        return outputs
+
+    def forward_in_node(
+        self, node: Any, call: Call, kwargs: Mapping[str, Any], tensors: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        backward = self.backward_replay
+        if backward is not None and backward.rewinds is not None:
+            call.rng_position = backward.rewinds.position()
+        # An earlier graph of the pool overwrites the outputs, so copy them if one is yet to run.
+        pool = self.pool
+        is_early = self._previous and pool.last_forward != self._previous
+        clones = self._clones or backward is None or pool.is_checkpointed or bool(is_early)
+        outputs = self._forward(tensors[: len(self._inputs)], kwargs, clones, call)
+        if self._constant_outputs:
+            node.mark_non_differentiable(*[outputs[index] for index in self._constant_outputs])
+        if backward is not None:
+            pending = call.repeats if call.is_recomputation else call
+            if pending is not None:
+                backward.expect(pending)
+        return outputs
+
+    def _forward(
+        self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], clones: bool, call: Call | None
+    ) -> tuple[Tensor, ...]:
+        record, inputs = self.record, self._inputs
+        self.pool.clear_for(self.time, self.name)
+        self.pool.last_forward = self.time
+        self.count += 1
+        if record.quantization is not None:
+            has_backward = call is not None and self.training and not call.is_recomputation
+            is_first = record.quantization.begin(
+                kwargs, record.options.caches_weights, has_backward
+            )
+            if call is not None:
+                call.updates_scales = is_first
+        sources = tensors if self._exposed is None else self._unaliased(tensors)
+        if len(inputs) == 1:
+            inputs[0].copy_(sources[0])
+        elif inputs:
+            _torch.foreach_copy(inputs, sources)  # type: ignore[arg-type]
+        if record.stage is not None:
+            record.stage()
+
+        if kwargs or _torch.is_profiling():
+            launch(record.forward, f"{self.name} forward", kwargs.get(STREAM), kwargs.get(EVENT))
+        else:
+            record.forward.launch()
+
+        for index in record.mutated_inputs:
+            tensors[index].copy_(inputs[index])
+        if clones:
+            return tuple(map(Tensor.clone, self._outputs))
+        if call is None or not call.is_recomputation:
+            _torch.bump_versions(self._outputs)  # A node that saved an old output will now raise.
+        return tuple(map(Tensor.detach, self._outputs))
+
+    def _unaliased(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the tensors that lie in a static input, which loading the inputs overwrites."""
+        assert self._exposed is not None
+        return [t.clone() if _memory.address(t) in self._exposed else t for t in tensors]
+
+    def backward(
+        self, call: Call, grads: Sequence[Tensor | None], needed: Sequence[bool]
+    ) -> tuple[Tensor | None, ...]:
+        if self.backward_replay is None:
+            state = (
+                "was reset before its backward" if self.training else "was captured in eval mode"
+            )
+            raise ReplayError(
+                f"{self.name} {state}, so it has no backward graph. Run the backward before"
+                " reset(); to differentiate through a module, capture it in train mode."
+            )
+        return self.backward_replay.run(call, grads, needed)
+
+    def release(self) -> None:
+        """Drop the graphs and their buffers, even if an autograd node still refers to us."""
+        self.pool.end_loans()
+        self.pool.release(self)
+        if self.backward_replay is not None:
+            vars(self.backward_replay).clear()
+        identity = {"name": self.name, "training": self.training, "backward_replay": None}
+        vars(self).clear()
+        vars(self).update(identity)

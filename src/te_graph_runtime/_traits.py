@@ -1,0 +1,68 @@
+"""What warm-up learns about a layer and signature, beyond running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _isolation, _module_state, _rng, _torch
+from ._signature import Signature
+from .errors import CaptureError
+
+
+class Traits:
+    """Shared by all the entries that run one layer on one signature."""
+
+    def __init__(self, module: nn.Module, signature: Signature, entry: int) -> None:
+        self.module = module
+        self.signature = signature
+        #: An entry that warm-up is sure to run.
+        self.entry = entry
+        self.is_explored = False
+        self.attributes: _module_state.Attributes = {}
+        #: Trainable tensors that the forward uses and the module does not list.
+        self.foreign: list[Tensor] = []
+        #: Buffers that the last forward assigned anew instead of writing in place.
+        self.rebound: list[tuple[MutableMapping[str, Any], str, Tensor]] = []
+        self.buffers: list[tuple[MutableMapping[str, Any], str, Tensor]] = []
+        self.saved_outputs: list[int] = []
+        self.draws_random_numbers = False
+        self.rng_plan: _rng.Plan = []
+        self.state: _module_state.ModuleState | None = None
+
+    def leaves(self) -> list[Tensor]:
+        """Return the trainable tensors as they are now: a capture-time hook may swap them."""
+        return [leaf for leaf in (*self.module.parameters(), *self.foreign) if leaf.requires_grad]
+
+    def note(self, module: nn.Module) -> None:
+        """Remember how a module, ours or one that a function calls, looks before it first runs."""
+        if id(module) not in self.attributes:
+            objects = [constant.value for constant in self.signature.objects]
+            self.attributes = _module_state.attributes(module, objects) | self.attributes
+            self.buffers += _isolation.buffer_slots(module)
+
+    def find_foreign(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], since: int) -> None:
+        known = set(map(id, (*inputs, *self.leaves())))
+        self.foreign += [leaf for leaf in leaves_behind(outputs, since) if id(leaf) not in known]
+
+
+def leaves_behind(outputs: Sequence[Tensor], since: int = 0) -> Iterator[Tensor]:
+    """Yield the leaves that the outputs' gradients reach through nodes numbered `since` or more."""
+    yield from (output for output in outputs if output.requires_grad and output.is_leaf)
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.name() == "torch::autograd::AccumulateGrad":
+            yield node.variable
+        elif _torch.node_number(node) < since:
+            raise CaptureError(
+                f"It uses a tensor that was computed outside it ({node.name()}) and needs a"
+                " gradient. Pass that tensor as an argument, or compute it in the forward."
+            )
+        pending += [following for following, _ in node.next_functions]

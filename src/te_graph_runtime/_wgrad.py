@@ -1,0 +1,112 @@
+"""Delayed weight gradients: ``backward_dw()`` sets ``.grad`` in Python, which no graph repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _memory, _te
+
+ASSIGN, ADD, KEEP = "assign", "add", "keep"
+
+
+def is_delayed(module: nn.Module) -> bool:
+    """Say whether a module has the two methods of the protocol."""
+    return all(callable(getattr(module, n, None)) for n in ("need_backward_dw", "backward_dw"))
+
+
+def is_needed(module: Any) -> bool:
+    return is_delayed(module) and bool(module.need_backward_dw())
+
+
+def is_of_interest(module: nn.Module) -> bool:
+    """Say whether warm-up must note that a module ran. A hook on others would only disturb them."""
+    return isinstance(module, _te.MODULE_TYPES) or is_delayed(module)
+
+
+class DelayedGradients:
+    """Learns what each module does with ``.grad``, and does the same after a replay."""
+
+    def __init__(self) -> None:
+        self._modes: dict[int, str] = {}
+        self._captured: dict[int, list[tuple[Tensor, Tensor, str]]] = {}
+
+    def warm_up(self, module: Any) -> None:
+        """Run ``backward_dw()`` to see whether it replaces, adds to or keeps an existing grad."""
+        parameters = [p for p in module.parameters() if p.requires_grad]
+        probes = [_Probe.like(parameter) for parameter in parameters]
+        after = _with_grads(parameters, probes, module.backward_dw)
+        for parameter, probe, grad in zip(parameters, probes, after, strict=True):
+            if probe.uses or grad is not probe:
+                added = probe.uses and probe.uses.isdisjoint(("copy_", "zero_"))
+                self._modes[id(parameter)] = ADD if added else ASSIGN
+
+    def capture(self, entry: int, module: Any) -> None:
+        """Run ``backward_dw()`` under capture, and take the gradients that it assigns."""
+        parameters = [p for p in module.parameters() if p.requires_grad]
+        grads = _with_grads(parameters, [None] * len(parameters), module.backward_dw)
+        self._captured.setdefault(entry, []).extend(
+            (parameter, _memory.make_weak_ref(grad), self._modes.get(id(parameter), KEEP))
+            for parameter, grad in zip(parameters, grads, strict=True)
+            if grad is not None
+        )
+
+    def of(self, entry: int) -> list[tuple[Tensor, Tensor, str]]:
+        return self._captured.get(entry, [])
+
+
+def publish(gradients: Iterable[tuple[Tensor, Tensor, str]]) -> None:
+    """Give each parameter its own copy of what the wgrad graph has just computed."""
+    for parameter, static, mode in gradients:
+        if parameter.grad is None or mode == ASSIGN:
+            parameter.grad = static.clone()
+        elif mode == ADD:
+            parameter.grad.add_(static)
+
+
+def run_hooks(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        for hook in _te.wgrad_hooks(module):
+            hook()
+
+
+def _with_grads(
+    parameters: Sequence[Tensor], grads: Sequence[Tensor | None], run: Callable[[], None]
+) -> list[Tensor | None]:
+    """Run with these gradients in place. Return what they became, and put the old ones back."""
+    before = [parameter.grad for parameter in parameters]
+    try:
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
+        run()
+        return [parameter.grad for parameter in parameters]
+    finally:
+        for parameter, grad in zip(parameters, before, strict=True):
+            parameter.grad = grad
+
+
+class _Probe(Tensor):
+    """A gradient that notes the names of the operations that use its data."""
+
+    uses: set[str]
+
+    @classmethod
+    def like(cls, parameter: Tensor) -> _Probe:
+        zeros = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        probe = zeros.as_subclass(cls)
+        probe.uses = set()
+        return probe
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        if isinstance(result, Tensor) or func.__name__ == "data_ptr":
+            for value in (*args, *(kwargs or {}).values()):
+                if isinstance(value, cls) and hasattr(value, "uses"):
+                    value.uses.add(func.__name__)
+                    if isinstance(result, cls):
+                        result.uses = value.uses
+        return result

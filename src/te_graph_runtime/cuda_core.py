@@ -1,0 +1,214 @@
+"""Export captured graphs to ``cuda.core`` and compose them. Needs the ``cuda-core`` extra.
+
+A composed graph runs without the checks of a replay: the caller fills the static inputs, keeps
+to the captured order, and copies results out before the next launch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _nodes, _passes
+from ._record import Record
+from ._replay import Replay
+from .errors import GraphError
+
+__all__ = [
+    "ExportedGraph",
+    "add_copy",
+    "add_if",
+    "add_switch",
+    "add_while",
+    "export",
+    "launch",
+]
+
+_SET_CONDITION = """
+extern "C" __device__ __cudart_builtin__ void CUDARTAPI
+cudaGraphSetConditional(cudaGraphConditionalHandle handle, unsigned int value);
+
+extern "C" __global__ void set_condition(cudaGraphConditionalHandle handle, const void *flag,
+                                         long long size) {
+  cudaGraphSetConditional(handle, size == 1 ? *(const unsigned char *)flag : *(const int *)flag);
+}
+"""
+
+
+class ExportedGraph:
+    """One captured pass. It, and every graph that it is added to, keeps its memory alive.
+
+    Attributes
+    ----------
+    inputs, outputs
+        The static tensors, in order. For a backward or wgrad these are gradients.
+    tensors
+        Both by name, as `describe` shows them.
+    """
+
+    def __init__(self, replay: Replay, one: _passes.Pass) -> None:
+        self._replay = replay
+        self.inputs, self.outputs = tuple(one.inputs.values()), tuple(one.outputs.values())
+        self.tensors = one.inputs | one.outputs
+        self._outer = _nodes.new_definition()
+        self._child = _nodes.add_child(self._outer, one.graph.cuda.raw_cuda_graph())
+        # cuda.core ties a node's owner to the graph and to every copy and executable made of it.
+        scratch = torch.empty(1, dtype=torch.uint8, device="cuda")
+        self._outer.memset(scratch.data_ptr(), 0, 1, dst_owner=(scratch, replay.record))
+
+    @property
+    def definition(self) -> Any:
+        """The pass as a ``GraphDefinition``, whose ``nodes()`` and ``edges()`` can be walked."""
+        self._check()
+        return self._child.child_graph
+
+    def add_to(self, target: Any, *, after: Iterable[Any] = ()) -> Any:
+        """Add the pass as a child graph.
+
+        Parameters
+        ----------
+        target
+            A ``GraphDefinition``, such as a conditional node's body, or a ``GraphBuilder`` that
+            is building. In a builder the pass follows the work captured so far.
+        after
+            Nodes of the definition that must finish first.
+
+        Returns
+        -------
+        ChildGraphNode or None
+            The new node of a definition.
+        """
+        from cuda.core.graph import GraphBuilder
+
+        self._check()
+        if not isinstance(target, GraphBuilder):
+            return _nodes.add_child(target, self._outer.handle, after)
+        if not target.is_building or tuple(after):
+            raise ValueError("A GraphBuilder must be building, and takes no `after`.")
+        stream = target.stream.handle
+        _, _, graph, waits, *more = _nodes.driver("cuStreamGetCaptureInfo", stream)
+        node = _nodes.driver("cuGraphAddChildGraphNode", graph, waits, more[-1], self._outer.handle)
+        edge_data = [None] * (len(more) - 1)  # CUDA 13 has it, and CUDA 12 does not.
+        _nodes.driver("cuStreamUpdateCaptureDependencies", stream, [node], *edge_data, 1, _REPLACE)
+        return None
+
+    def _check(self) -> None:
+        if not hasattr(self._replay, "record"):
+            raise GraphError(f"{self._replay.name} was reset. Capture it and export it again.")
+
+
+_REPLACE = 1  # CU_STREAM_SET_CAPTURE_DEPENDENCIES
+
+
+def export(graphed: Any, kind: str = "forward", *, index: int = 0) -> ExportedGraph:
+    """Return one pass of a callable that was captured with ``keep_graph=True``.
+
+    Parameters
+    ----------
+    graphed
+        One graphed module or callable.
+    kind
+        "forward", "backward" or "wgrad".
+    index
+        Which of the callable's graphs, if `graph_layers` gave it several: the largest is 0.
+    """
+    found = _passes.callables_in(graphed)
+    if len(found) != 1 or index not in range(len(found[0].replays)):
+        raise ValueError(f"export takes one graphed callable that has a graph number {index}.")
+    replay = found[0].replays[index]
+    if reason := _obstacle(replay.record):
+        raise GraphError(f"{replay.name} cannot be exported: {reason}.")
+    passes = {one.kind: one for one in _passes.passes_of(found[0], replay)}
+    if kind not in passes:
+        raise ValueError(f"{replay.name} has no {kind!r} graph, only {list(passes)}.")
+    return ExportedGraph(replay, passes[kind])
+
+
+def add_copy(definition: Any, target: Tensor, source: Tensor, *, after: Iterable[Any] = ()) -> Any:
+    """Add a node that copies one dense tensor to another of the same shape, dtype and strides."""
+    layouts = [(t.shape, t.dtype, t.stride(), t.device) for t in (target, source)]
+    if (
+        layouts[0] != layouts[1]
+        or torch.empty_like(source, device="meta").stride() != source.stride()
+    ):
+        raise ValueError(f"add_copy needs two dense tensors of one layout, but got {layouts}.")
+    return _following(definition, after).memcpy(
+        target.data_ptr(), source.data_ptr(), source.nbytes, dst_owner=target, src_owner=source
+    )
+
+
+def add_if(definition: Any, flag: Tensor, *, after: Iterable[Any] = ()) -> Any:
+    """Add an ``IfElseNode``. Its ``then`` runs if `flag` is not zero, and else its ``else_``."""
+    condition = definition.create_condition()
+    return _set_condition(definition, condition, flag, after).if_else(condition)
+
+
+def add_switch(definition: Any, flag: Tensor, count: int, *, after: Iterable[Any] = ()) -> Any:
+    """Add a ``SwitchNode``, which runs ``branches[flag]``, or nothing if there is no such branch."""
+    condition = definition.create_condition()
+    return _set_condition(definition, condition, flag, after).switch(condition, count)
+
+
+def add_while(
+    definition: Any, flag: Tensor, fill: Callable[[Any], object], *, after: Iterable[Any] = ()
+) -> Any:
+    """Add a ``WhileNode`` that repeats while `flag` is not zero. `fill` builds its body."""
+    condition = definition.create_condition()
+    loop = _set_condition(definition, condition, flag, after).while_loop(condition)
+    fill(loop.body)
+    _set_condition(loop.body, condition, flag, [n for n in loop.body.nodes() if not n.succ])
+    return loop
+
+
+def launch(graph: Any) -> None:
+    """Launch an instantiated ``cuda.core`` graph on torch's current stream."""
+    _nodes.driver("cuGraphLaunch", graph.handle, torch.cuda.current_stream().cuda_stream)
+
+
+def _obstacle(record: Record) -> str | None:
+    if not record.options.keep_graph:
+        return "it was captured without keep_graph=True"
+    if record.draws_random_numbers:
+        return (
+            "it draws random numbers, and only a replay advances the generator, so every launch"
+            " would repeat one dropout mask. Capture it in eval mode, or pass the mask in"
+        )
+    if record.quantization and (record.quantization.is_delayed or record.options.caches_weights):
+        return (
+            "FP8 delayed scaling updates its scales, and weight caching its flag, on the host after"
+            " a replay, which a launch would skip. Use current scaling without weight caching"
+        )
+    if record.stage:
+        return "FSDP gathers its parameters in hooks, which a launch would skip"
+    return None
+
+
+def _following(definition: Any, after: Iterable[Any]) -> Any:
+    """Return something to add a node to, so that the node waits for `after`."""
+    nodes: Sequence[Any] = tuple(after)
+    return definition if not nodes else nodes[0] if len(nodes) == 1 else definition.join(*nodes)
+
+
+def _set_condition(definition: Any, condition: Any, flag: Tensor, after: Iterable[Any]) -> Any:
+    from cuda.core import Buffer, LaunchConfig
+
+    kinds = (torch.bool, torch.uint8, torch.int32, torch.int64)
+    if not (
+        isinstance(flag, Tensor) and flag.is_cuda and flag.numel() == 1 and flag.dtype in kinds
+    ):
+        raise ValueError(f"The flag must be one element on the GPU, with a dtype among {kinds}.")
+    memory = Buffer.from_handle(flag.data_ptr(), flag.nbytes, owner=flag)
+    kernel, config = _condition_kernel(flag.get_device()), LaunchConfig(grid=1, block=1)
+    return _following(definition, after).launch(config, kernel, condition, memory, flag.nbytes)
+
+
+@functools.cache
+def _condition_kernel(device: int) -> Any:
+    from cuda.core import Device, Program, ProgramOptions
+
+    options = ProgramOptions(arch=f"sm_{Device(device).arch}")
+    return Program(_SET_CONDITION, "c++", options).compile("cubin").get_kernel("set_condition")

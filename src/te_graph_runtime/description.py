@@ -1,0 +1,137 @@
+"""See into captured graphs."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    """One captured graph. ``dataclasses.asdict`` gives data that JSON can hold.
+
+    Attributes
+    ----------
+    module, kind
+        The module's name, and "forward", "backward" or "wgrad".
+    inputs, outputs
+        The static tensors by name, each as text such as ``float32[4, 8]``.
+    static_bytes, pool_bytes
+        The size of those tensors, and of the whole memory pool, which other graphs may share.
+    replays, fallbacks
+        How often this graph ran, and the calls of its module that did not, by cause.
+    nodes, kernels
+        With ``keep_graph=True``: nodes by kind, and kernels by demangled name. Otherwise None.
+    """
+
+    module: str
+    kind: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    static_bytes: int
+    pool_bytes: int
+    replays: int
+    fallbacks: dict[str, int]
+    nodes: dict[str, int] | None
+    kernels: dict[str, int] | None
+
+
+def describe(
+    graphed: Any, *, picture: str | os.PathLike[str] | None = None, file: IO[str] | None = None
+) -> list[GraphInfo]:
+    """Print a table of the graphs, and return its rows.
+
+    Parameters
+    ----------
+    graphed
+        A graphed callable, a tuple of them, or a `graph_layers` handle.
+    picture
+        Draw the graphs to this path with the suffix ``.dot``, and ``.svg`` too where Graphviz is
+        installed. Needs a capture with ``keep_graph=True``, and the ``cuda-core`` extra.
+    file
+        Where to print. By default, standard output.
+    """
+    from . import _device, _drawing, _nodes, _passes
+
+    callables = _passes.callables_in(graphed)
+    pool_sizes = _device.pool_sizes()
+    rows, drawn = [], []
+    for each in callables:
+        for replay in each.replays:
+            can_walk = replay.record.options.keep_graph and (picture or _nodes.is_available())
+            for one in _passes.passes_of(each, replay):
+                nodes = _nodes.read(one.graph.cuda) if can_walk else None
+                kernels = nodes and [node.name for node in nodes if node.kind == "kernel"]
+                rows.append(
+                    GraphInfo(
+                        each.name,
+                        one.kind,
+                        _texts(one.inputs),
+                        _texts(one.outputs),
+                        sum(t.nbytes for t in (*one.inputs.values(), *one.outputs.values())),
+                        pool_sizes.get(one.graph.pool.handle, 0),
+                        one.replays,
+                        dict(each.stats.fallbacks) if one.kind == "forward" else {},
+                        None if nodes is None else dict(Counter(node.kind for node in nodes)),
+                        None if kernels is None else dict(Counter(kernels).most_common()),
+                    )
+                )
+                drawn.append((f"{each.name} {one.kind}", nodes))
+    if picture is not None:
+        _drawing.write(Path(picture), drawn)
+    eager = [f"{each.name} has no graphs: {each.stats}" for each in callables if not each.replays]
+    print("\n".join([*_report(rows), *eager]), file=file)
+    return rows
+
+
+def _texts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {
+        name: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for name, t in tensors.items()
+    }
+
+
+def _report(rows: Sequence[GraphInfo]) -> list[str]:
+    from ._drawing import short_name
+
+    table = [
+        ("module", "pass", "inputs", "outputs", "static", "pool", "replays", "fallbacks", "nodes")
+    ]
+    table += [
+        (
+            *(row.module, row.kind, _brief(row.inputs), _brief(row.outputs)),
+            *(_size(row.static_bytes), _size(row.pool_bytes), str(row.replays)),
+            *(_counts(row.fallbacks), _counts(row.nodes or {})),
+        )
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table] if rows else []
+    kernels: Counter[str] = Counter()
+    for row in rows:
+        for name, count in (row.kernels or {}).items():
+            kernels[short_name(name)] += count
+    if kernels:
+        lines += ["", "kernels", *(f"{count:7}  {name}" for name, count in kernels.most_common())]
+    elif rows:
+        lines += ["", "For nodes and kernels, capture with keep_graph=True and install cuda-core."]
+    return lines
+
+
+def _brief(tensors: Mapping[str, str]) -> str:
+    shown = [f"{name}: {text}" for name, text in list(tensors.items())[:1]]
+    return ", ".join(shown + [f"+{len(tensors) - 1} more"] * (len(tensors) > 1)) or "-"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) or "-"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

@@ -1,0 +1,49 @@
+"""Make frameworks that call Transformer Engine's function call ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from typing import Any
+
+from ._api import make_graphed_callables
+
+_NAME = "make_graphed_callables"
+# Megatron-Core imports it when it captures; older releases did so with the module.
+_HOMES = (
+    "transformer_engine.pytorch",
+    "transformer_engine.pytorch.graph",
+    "megatron.core.transformer.cuda_graphs",
+)
+
+
+def replace_in_te(**options: Any) -> contextlib.ExitStack:
+    """Put our `make_graphed_callables` in the place of TE's, for Megatron-Core and the like.
+
+    Call it before the framework captures.
+
+    Parameters
+    ----------
+    **options
+        Defaults for every capture, such as ``on_fallback="error"``. The caller's own win.
+
+    Returns
+    -------
+    contextlib.ExitStack
+        Its ``close()``, or the end of a ``with`` block, puts TE's function back.
+    """
+    from . import _te
+
+    inspect.signature(make_graphed_callables).bind_partial(**options)
+    _te.require_for(replace_in_te=True)
+    ours = functools.wraps(make_graphed_callables)(
+        functools.partial(make_graphed_callables, **options)
+    )
+    undo = contextlib.ExitStack()
+    for home in map(sys.modules.get, _HOMES):
+        if hasattr(home, _NAME):
+            undo.callback(setattr, home, _NAME, getattr(home, _NAME))
+            setattr(home, _NAME, ours)
+    return undo
