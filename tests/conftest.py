@@ -1,0 +1,35 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_configure(config):
+    if not (ROOT / "src/te_graph_runtime/graph.py").exists():
+        subprocess.run([sys.executable, ROOT / "tools/sync.py"], check=True)
+    config.addinivalue_line("filterwarnings", "error::te_graph_runtime.FallbackWarning")
+    os.environ.pop("TE_GRAPH_RUNTIME_FALLBACK", None)
+    if not torch.cuda.is_available():
+        import cpu_graphs
+
+        cpu_graphs.install()
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    needs_te = item.get_closest_marker("te")
+    if (needs_te or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if needs_te and importlib.util.find_spec("transformer_engine") is None:
+        pytest.skip("needs Transformer Engine")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

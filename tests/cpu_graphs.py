@@ -1,0 +1,182 @@
+"""A stand-in for CUDA graphs on the CPU, so that the runtime's tests guard something without a GPU.
+
+It records operators and replays them into the same storage, which gives it the property behind
+most bugs: static buffers. It has no allocator. In its place, a replay poisons whatever later
+graphs of its pool allocated, since a real pool may have given them the same memory.
+"""
+
+import contextlib
+import itertools
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+_get_rng_state, _set_rng_state = torch.get_rng_state, torch.set_rng_state
+_capturing = []
+_pools = {}
+_numbers = itertools.count(1)
+
+
+def _alias(value):
+    # An alias of the storage, or a replay would follow `p.data = ...` as no graph does.
+    if not isinstance(value, torch.Tensor):
+        return value
+    empty = torch.empty(0, dtype=value.dtype)
+    return empty.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+
+
+def _storages(values):
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+    return {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.allocated, self.originals = [], {}, {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        inputs = _storages((args, kwargs))
+        for address, storage in inputs.items():  # Any of them: BatchNorm's schema hides its writes.
+            if address not in self.allocated and address not in self.originals:
+                self.originals[address] = storage, storage.clone()
+        call = tree_map(_alias, (args, kwargs))
+        result = func(*args, **kwargs)
+        self.allocated |= {a: s for a, s in _storages(result).items() if a not in inputs}
+        targets = [_alias(leaf) for leaf in tree_leaves(result)]
+
+        def repeat():
+            for target, value in zip(targets, tree_leaves(func(*call[0], **call[1])), strict=True):
+                if isinstance(target, torch.Tensor) and target.data_ptr() != value.data_ptr():
+                    target.copy_(value)
+
+        self.operations.append(repeat)
+        return result
+
+
+class _Replayable:
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
+            for reference in self._pool[self._pool.index(weakref.ref(self)) + 1 :]:
+                for storage in later.allocated.values() if (later := reference()) else ():
+                    storage.fill_(0xFF)
+            for operation in self.operations:
+                operation()
+
+
+class Graph(_Replayable):
+    def __init__(self, keep_graph=False):
+        self.keep_graph, self.allocated = keep_graph, {}
+
+    def register_generator_state(self, state):
+        pass
+
+    def instantiate(self):
+        pass
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        self._pool = _pools.setdefault(pool, []) if pool else []
+        self._pool.append(weakref.ref(self))
+        self._rng, self._recorder = _get_rng_state(), _Recorder()
+        _capturing.append(self._recorder.__enter__())
+
+    def capture_end(self):
+        recorder = _capturing.pop()
+        recorder.__exit__(None, None, None)
+        for storage, original in recorder.originals.values():  # A real capture executes nothing.
+            storage.copy_(original)
+        _set_rng_state(self._rng)
+        self.operations, self.allocated = recorder.operations, recorder.allocated
+        del self._recorder
+
+    def reset(self):
+        self.operations, self.allocated = None, {}
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.cuda_stream = next(_numbers)
+
+    def wait_stream(self, stream):
+        pass
+
+    wait_event = wait_stream
+
+
+class _Generator:
+    """The CPU generator has no offset. Rewinding it is recorded like an operator instead."""
+
+    def get_offset(self):
+        return 0
+
+
+_streams = [Stream()]
+_streams[0].cuda_stream = 0
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    _streams.append(stream)
+    try:
+        yield
+    finally:
+        _streams.pop()
+
+
+@contextlib.contextmanager
+def _graph(graph, pool=None, **_):
+    graph.capture_begin(pool)
+    try:
+        yield
+    finally:
+        graph.capture_end()
+
+
+def _recorded_get_rng_state():
+    state = _get_rng_state()
+    if _capturing:
+        _capturing[-1].operations.append(lambda: state.copy_(_get_rng_state()))
+    return state
+
+
+def _recorded_set_rng_state(state):
+    _set_rng_state(state)
+    if _capturing:
+        _capturing[-1].operations.append(lambda: _set_rng_state(state))
+
+
+def install():
+    from te_graph_runtime import _device
+
+    def pool_handle():
+        return 0, next(_numbers)
+
+    torch.get_rng_state, torch.set_rng_state = _recorded_get_rng_state, _recorded_set_rng_state
+    torch._C._graph_pool_handle = pool_handle
+    vars(torch.cuda).update(
+        CUDAGraph=Graph,
+        Stream=Stream,
+        current_device=lambda: 0,
+        current_stream=lambda device=None: _streams[-1],
+        default_generators=[torch.default_generator],
+        device=contextlib.nullcontext,
+        graph=_graph,
+        graph_pool_handle=pool_handle,
+        stream=_on_stream,
+        synchronize=lambda: None,
+    )
+    vars(_device).update(
+        TYPE="cpu",
+        available=lambda: True,
+        generator=_Generator,
+        is_capturing=lambda: bool(_capturing),
+        raw_stream=lambda device: _streams[-1].cuda_stream,
+        reserve_blas_workspaces=lambda stream: None,
+    )

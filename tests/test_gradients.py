@@ -1,0 +1,173 @@
+"""Gradients handed to autograd belong to the caller."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from support import DEVICE, Lambda, both, close, grads, linear, pair, randn, stack, step
+from te_graph_runtime import ReplayError, _packing, make_graphed_callables
+
+
+def test_accumulation_equals_eager():
+    models = pair()
+    for _ in range(3):
+        both(models, lambda model: step(model, randn()))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_training_a_stack_follows_eager(set_to_none):
+    models = stack(dropout=0.25, on_fallback="error")
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
+    for _ in range(3):
+        both(models, step)
+        both(models, step)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+    assert [block.stats.replays for block in models[0]] == [6, 6, 6]
+
+
+def test_what_hooks_keep_survives_later_replays():
+    def run(model):
+        kept = []
+        handle = model[0].up.weight.register_hook(kept.append)
+        for _ in range(3):
+            x = randn(grad=True) * 2
+            hidden = model[0](x)
+            for tensor in (x, hidden):
+                tensor.register_hook(kept.append)
+            model[1](hidden).square().sum().backward()
+        handle.remove()
+        return kept
+
+    both(stack(2), run)
+
+
+def test_an_input_gradient_accumulates_into_a_parameter():
+    def run(model):
+        position = nn.Parameter(randn())
+        for _ in range(3):
+            model(randn() + position).square().sum().backward()
+        return position.grad
+
+    both(pair(), run)
+
+
+def test_autograd_grad_of_a_tensor_between_two_graphs():
+    def run(model):
+        results = []
+        for _ in range(2):
+            x = randn(grad=True)
+            hidden = model[0](x)
+            results += torch.autograd.grad(model[1](hidden).square().sum(), [hidden, x])
+        return results
+
+    both(stack(2), run)
+
+
+def test_an_output_with_two_graphed_consumers():
+    def run(model):
+        hidden = model[0](randn(grad=True))
+        hidden.retain_grad()
+        (model[1](hidden) * model[2](hidden) + hidden).sum().backward()
+        return hidden.grad
+
+    models = stack(3, on_fallback="error")
+    both(models, run)
+    both(models, run)
+
+
+@pytest.mark.parametrize(
+    "how", ["clone_param_grads_on_return", "_clone_param_grads_on_return", "mark"]
+)
+def test_opting_out_hands_over_the_static_buffer(how):
+    module, options = linear(), {how: False}
+    if how == "mark":
+        module.weight.skip_backward_post_hook, options = True, {}
+    graphed, twin = pair(module, **options)
+    kept = []
+    graphed.weight.register_hook(kept.append)
+    for _ in range(2):
+        graphed.zero_grad(), twin.zero_grad()
+        both((graphed, twin), step)
+    assert kept[0].data_ptr() == kept[1].data_ptr()
+
+
+@pytest.mark.parametrize("threshold", [0, 100, 1 << 20])
+def test_strides_dtypes_and_sizes_survive_packing(monkeypatch, threshold):
+    monkeypatch.setattr(_packing, "PACK_BELOW_BYTES", threshold)
+
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
+            self.scalar = nn.Parameter(torch.tensor(2.0))
+            self.double_scale = nn.Parameter(torch.randn(5, 1, 1, dtype=torch.float64))
+            self.unused = nn.Parameter(torch.ones(3))
+
+        def forward(self, x):
+            return self.convolution(x) * self.scalar * self.double_scale
+
+    models = pair(Mixed().to(DEVICE), (randn(2, 3, 6, 6),))
+    for _ in range(2):
+        both(models, lambda model: step(model, randn(2, 3, 6, 6)))
+    weight = models[0].convolution.weight
+    assert weight.grad.stride() == weight.stride()
+    assert all(g.data_ptr() % 16 == 0 for g in grads(models[0]).values() if g is not None)
+    assert models[0].unused.grad is None
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_parameters_behind_an_unused_output_get_no_gradient(direct):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = linear(), linear()
+
+        def forward(self, x):
+            return self.left(x), self.right(x), x.argmax(-1)
+
+    models = pair(Heads(), direct_param_grads=direct)
+    both(models, lambda model: model(randn(grad=True))[0].sum().backward())
+    assert models[0].right.weight.grad is None
+    both(models, lambda model: sum(model(randn(grad=True))[:2]).sum().backward())
+
+
+def test_a_parameter_that_the_module_does_not_list_still_trains():
+    def build():
+        torch.manual_seed(1)
+        outside = nn.Parameter(randn(8))
+        return Lambda(lambda layer, x: layer(x) * outside), outside
+
+    (module, outside), (twin, twin_outside) = build(), build()
+    make_graphed_callables(module, (randn(grad=True),))
+    assert outside.grad is None
+    both((module, twin), step)
+    close(outside.grad, twin_outside.grad)
+
+
+def test_a_second_backward_needs_a_retained_graph():
+    def twice(model):
+        loss = model(randn(grad=True)).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    both(stack(retain_graph_in_backward=True), twice)
+    with pytest.raises(ReplayError, match="retain_graph_in_backward"):
+        twice(pair()[0])
+
+
+def test_double_backward_is_refused():
+    x = randn(grad=True)
+    with pytest.raises(ReplayError, match="create_graph"):
+        torch.autograd.grad(pair()[0](x).sum(), x, create_graph=True)
+
+
+def test_a_frozen_module_passes_gradients_through_or_has_none():
+    frozen = copy.deepcopy(linear()).requires_grad_(False)
+    both(pair(frozen), step)
+    graphed, twin = pair(linear().requires_grad_(False), (randn(),))
+    both((graphed, twin), lambda model: model(randn()))
+    assert graphed.stats.replays == 1

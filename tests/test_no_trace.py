@@ -1,0 +1,117 @@
+"""Warm-up and capture leave the model as they found it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from support import DEVICE, Block, Lambda, both, close, linear, pair, randn, step
+from te_graph_runtime import CaptureError, make_graphed_callables
+
+
+def test_buffers_keep_their_values_and_addresses():
+    module = nn.Sequential(linear(), nn.BatchNorm1d(8, device=DEVICE))
+    addresses = [tensor.data_ptr() for tensor in module.state_dict().values()]
+    graphed, twin = pair(module)
+    close(graphed.state_dict(), twin.state_dict())
+    assert [tensor.data_ptr() for tensor in module.state_dict().values()] == addresses
+    both((graphed, twin), step)
+
+
+class Averaging(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.linear, self.update = linear(), update
+        self.register_buffer("mean", randn(1, 8))
+
+    def forward(self, x):
+        y = self.linear(x) * self.mean[-1]
+        self.mean = self.update(self.mean, x.detach().mean(0, keepdim=True))
+        return y
+
+
+def test_a_buffer_that_the_forward_assigns_advances_with_each_replay():
+    models = pair(Averaging(lambda old, new: 0.5 * old + new), on_fallback="error")
+    for _ in range(3):
+        both(models, step)
+
+
+def test_a_buffer_that_grows_is_refused():
+    module = Averaging(lambda old, new: torch.cat([old, new]))
+    mean = module.mean
+    with pytest.raises(CaptureError, match="replaces its buffer `mean`"):
+        pair(module)
+    assert module.mean is mean
+
+
+def test_samples_are_neither_overwritten_nor_differentiated():
+    upstream = linear()
+    sample = upstream(randn()).tanh()
+    value = sample.detach().clone()
+    both(pair(Block(), (sample,)), step)
+    assert upstream.weight.grad is None and torch.equal(sample, value)
+    sample.sum().backward()
+    assert upstream.weight.grad is not None
+
+
+def test_gradients_and_their_hooks_are_untouched_and_work_afterwards():
+    module, fired = Block(), []
+    twin = copy.deepcopy(module)
+    for model in (module, twin):
+        step(model, torch.ones(4, 8, device=DEVICE))
+        model.up.weight.register_hook(lambda grad: fired.append("tensor") or grad * 2)
+        model.up.bias.register_post_accumulate_grad_hook(lambda p: fired.append("post"))
+    accumulator = torch.autograd.graph.get_gradient_edge(module.down.bias).node
+    accumulator.register_hook(lambda *_: fired.append("node"))
+    grad = module.up.weight.grad
+    make_graphed_callables(module, (randn(grad=True),))
+    assert fired == [] and module.up.weight.grad is grad
+    both((module, twin), step)
+    assert sorted(fired) == ["node", "post", "post", "tensor", "tensor"]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x, weight
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.weight.main_grad += grad.t() @ ctx.x
+        ctx.weight.grad_added_to_main_grad = True
+        return grad @ ctx.weight, torch.zeros_like(ctx.weight)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_main_grad_is_kept_and_attributes_that_warm_up_sets_stay(direct):
+    module = Lambda(lambda layer, x: _Fused.apply(x, layer.weight))
+    twin = copy.deepcopy(module)
+    for model in (module, twin):
+        model.linear.weight.main_grad = torch.ones(8, 8, device=DEVICE)
+    make_graphed_callables(module, (randn(grad=True),), direct_param_grads=direct)
+    assert module.linear.weight.grad_added_to_main_grad
+    module.linear.weight.grad_added_to_main_grad = False
+    both((module, twin), lambda model: (step(model), model.linear.weight.main_grad))
+    assert module.linear.weight.grad_added_to_main_grad and module.stats.replays == 1
+
+
+def test_random_numbers_go_on_as_if_nothing_had_happened():
+    module, sample = Lambda(lambda layer, x: layer(x) * torch.rand_like(x)), randn()
+    torch.manual_seed(3)
+    expected = randn(), torch.rand(3)
+    torch.manual_seed(3)
+    make_graphed_callables(module, (sample,))
+    close((randn(), torch.rand(3)), expected)
+
+
+def test_classes_are_left_alone():
+    class Base(Block):
+        pass
+
+    class Derived(Base):
+        pass
+
+    make_graphed_callables((Base(), Derived()), ((randn(),), (randn(grad=True),)))
+    assert "__call__" not in vars(Base) and "__call__" not in vars(Derived)

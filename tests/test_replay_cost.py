@@ -1,0 +1,58 @@
+"""Count the host's work instead of timing it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import DEVICE, Lambda, pair, randn
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view:
+            self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class Wide(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(8, device=DEVICE) for _ in range(size))
+
+    def forward(self, *inputs):
+        return sum(x * weight for x, weight in zip(inputs, self.weights, strict=True))
+
+
+def kernels_of_a_step(size, **options):
+    graphed, _ = pair(Wide(size), tuple(randn() for _ in range(size)), **options)
+    inputs, gradient = [randn() for _ in range(size)], randn()
+    with Kernels() as kernels:
+        output = graphed(*inputs)
+        if options:
+            output.backward(gradient)
+        else:  # Under a dispatch mode, autograd would copy each gradient into `.grad`.
+            torch.autograd.grad(output, list(graphed.parameters()), gradient)
+    return kernels.names
+
+
+def test_host_operators_do_not_grow_with_parameters_or_inputs():
+    assert kernels_of_a_step(16) == kernels_of_a_step(2) == ["_foreach_copy_", "copy_", "clone"]
+
+
+def test_direct_gradients_are_not_copied_at_all():
+    assert kernels_of_a_step(16, direct_param_grads=True) == ["_foreach_copy_", "copy_"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_is_one_copy_and_no_autograd_node(mode):
+    graphed, _ = pair(Lambda(lambda layer, x: layer(x)).eval(), (randn(),))
+    x, before = randn(), torch.autograd._get_sequence_nr()
+    with mode(), Kernels() as kernels:
+        graphed(x)
+    assert kernels.names == ["copy_"]
+    assert torch.autograd._get_sequence_nr() == before
