@@ -53,6 +53,9 @@ def apply(module: Module) -> None:
     )
     inner.find("func(*args, **kwargs)", count=3).replace("capture.forward(func, args, kwargs)")
     inner.find("torch.autograd.backward", count=3).replace("capture.backward")
+    inner.find("wgrads.capture($entry, module)", count=2).replace(
+        "wgrads.capture($entry, module, capture.differentiated($entry))"
+    )
 
     module.scope("new_fwd").find("if FP8GlobalStateManager.is_fp8_enabled(): ...").extract(
         "def _register_fp8_modules(func, te_modules):\n    $_", before=inner

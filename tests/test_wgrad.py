@@ -53,8 +53,8 @@ class Delayed(nn.Module):
             self.weight.grad = self.weight.grad + wgrad
 
 
-def full_step(model):
-    result = step(model)
+def full_step(model, x=None):
+    result = step(model, x)
     model.backward_dw()
     return result
 

@@ -186,6 +186,11 @@ class Capture:
         elif (rehearsal := self._rehearsals.pop(self._entry, None)) and outputs:
             rehearsal.backward(run)
 
+    def differentiated(self, entry: int) -> set[int]:
+        """Return the ids of the parameters that an entry's backward gives a gradient."""
+        backward = self.recordings[entry].record.backward
+        return set(map(id, (*backward.owned, *dict(backward.aliased)))) if backward else set()
+
     def finish(self, **facts: Any) -> list[Any]:
         """Return the graphed callables. `facts` are those that `_assembly.assemble` takes."""
         torch.cuda.synchronize()

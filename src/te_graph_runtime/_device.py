@@ -16,7 +16,7 @@ from . import _torch
 TYPE = "cuda"
 available = torch.cuda.is_available
 raw_stream = _torch.raw_stream
-is_capturing = _torch.stream_is_capturing
+is_capturing = _torch.stream_is_capturing if available() else bool
 
 # torch's pinned-memory allocator keeps a pointer to a graph whose capture CUDA aborted.
 _aborted: list[torch.cuda.CUDAGraph] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +13,9 @@ from .errors import Mismatch
 Attributes = dict[int, dict[str, Any]]
 
 _SCALARS = (bool, int, float, str, type(None))
-_MISSING = "nothing"
-_address_of = Tensor.data_ptr
-_requires_grad = operator.attrgetter("requires_grad")
+_MISSING: Any = object()
 
-#: Not a mismatch: the graph only computes a gradient that autograd will now drop.
+#: Not always a mismatch: the graph only computes a gradient that autograd will now drop.
 FROZEN = Mismatch("parameter", "a parameter was frozen after the capture")
 
 
@@ -31,8 +28,8 @@ def attributes(module: nn.Module, objects: Iterable[Any]) -> Attributes:
 class ModuleState:
     """Watches parameters, buffers, children, modes, hooks and plain settings.
 
-    The quick check is a few passes in C over parallel lists. Only when it fails does a slow one
-    look for the cause, or find that the change is harmless.
+    The quick check loops over flat lists of plain tuples, which is the fastest form that Python
+    has. Only when it fails does a slow one look for the cause, or find the change harmless.
     """
 
     def __init__(
@@ -47,83 +44,86 @@ class ModuleState:
         """With `managed`, a framework runs the hooks and keeps its own attributes on the modules,
         so only declared constants count as settings. `moving` parameters may change address."""
         self._before = before
-        self._tables: list[Mapping[str, Any]] = []
-        self._keys: list[str] = []
-        self._values: list[Any] = []
-        self._labels: list[tuple[str, str]] = []
-        self._sized: list[Mapping[Any, Any]] = []
-        self._size_labels: list[Mismatch] = []
+        self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._entry_labels: list[tuple[str, str]] = []
+        self._sizes: list[tuple[Mapping[Any, Any], int]] = []
+        self._empty: list[Mapping[Any, Any]] = []
+        self._size_labels: dict[int, Mismatch] = {}
         for name, child in module.named_modules():
             self._watch_module(f"{name}." if name else "", child, managed)
         for constant in objects:
             self._watch_attributes(f"{constant.path}.", constant.value, "constant", _SCALARS)
         del self._before
-        self._sizes = list(map(len, self._sized))
 
-        named = {id(tensor): ("parameter", "a tensor that it uses", tensor) for tensor in foreign}
-        for (cause, name), value in zip(self._labels, self._values, strict=True):
+        self._tensor_labels = {id(t): ("parameter", "a tensor that it uses") for t in foreign}
+        tensors = {id(tensor): tensor for tensor in foreign}
+        for (cause, name), (_, _, value) in zip(self._entry_labels, self._entries, strict=True):
             if isinstance(value, Tensor):
-                named.setdefault(id(value), (cause, f"`{name}`", value))
-        skipped = set(map(id, moving))
-        self._named = [item for key, item in named.items() if key not in skipped]
-        self._tensors = [tensor for _, _, tensor in self._named]
-        self._addresses = list(map(_address_of, self._tensors))
+                tensors[id(value)] = value
+                self._tensor_labels.setdefault(id(value), (cause, f"`{name}`"))
+        self._moving = [(tensor, tensors.pop(id(tensor)).requires_grad) for tensor in moving]
+        self._tensors = [(t, t.data_ptr(), t.requires_grad) for t in tensors.values()]
         # While the old memory is held, nothing new can take its address.
-        self._held = [t.untyped_storage() for t in self._tensors if _memory.is_plain(t)]
-        self._parameters = [(name, t) for cause, name, t in named.values() if cause == "parameter"]
-        self._trainable = [tensor for _, tensor in self._parameters]
-        self._flags = list(map(_requires_grad, self._trainable))
+        self._held = [t.untyped_storage() for t in tensors.values() if _memory.is_plain(t)]
 
     def mismatch(self) -> Mismatch | None:
         try:
-            if (
-                all(
-                    map(operator.is_, map(operator.getitem, self._tables, self._keys), self._values)
-                )
-                and list(map(_address_of, self._tensors)) == self._addresses
-                and list(map(_requires_grad, self._trainable)) == self._flags
-                and list(map(len, self._sized)) == self._sizes
-            ):
-                return None
+            for table, key, value in self._entries:
+                if table[key] is not value:
+                    return self._explain()
         except KeyError:
-            pass
-        return self._explain()
+            return self._explain()
+        for tensor, address, trainable in self._tensors:
+            if tensor.data_ptr() != address or tensor.requires_grad is not trainable:
+                return self._explain()
+        for table, size in self._sizes:
+            if len(table) != size:
+                return self._explain()
+        if any(self._empty):
+            return self._explain()
+        return self._trainability() if self._moving else None
 
     def _explain(self) -> Mismatch | None:
-        for index, (cause, name) in enumerate(self._labels):
-            old, new = self._values[index], self._tables[index].get(self._keys[index], _MISSING)
-            if new is old:
+        for index, (table, key, old) in enumerate(self._entries):
+            cause, name = self._entry_labels[index]
+            if (new := table[key] if key in table else _MISSING) is old:
                 continue
             if cause != "parameter" and _is_equivalent(old, new):
-                self._values[index] = new
-            elif isinstance(old, _SCALARS):
-                came = _trees.describe(new)
-                return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {came}")
+                self._entries[index] = table, key, new
+            elif isinstance(old, _SCALARS) and new is not _MISSING:
+                now = _trees.describe(new)
+                return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {now}")
             else:
                 return Mismatch(cause, f"`{name}` was replaced after the capture")
-        for (cause, name, tensor), address in zip(self._named, self._addresses, strict=True):
+        for tensor, address, _ in self._tensors:
             if tensor.data_ptr() != address:
-                now = _trees.describe(tensor)
+                (cause, name), now = self._tensor_labels[id(tensor)], _trees.describe(tensor)
                 return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
-        for table, size, label in zip(self._sized, self._sizes, self._size_labels, strict=True):
+        for table, size in (*self._sizes, *((table, 0) for table in self._empty)):
             if len(table) != size:
-                return label
-        for (name, tensor), flag in zip(self._parameters, self._flags, strict=True):
-            if tensor.requires_grad and not flag:
-                return Mismatch(
-                    "parameter", f"{name} was captured frozen, but now needs a gradient"
-                )
-        return FROZEN if list(map(_requires_grad, self._trainable)) != self._flags else None
+                return self._size_labels[id(table)]
+        return self._trainability([(tensor, flag) for tensor, _, flag in self._tensors])
+
+    def _trainability(self, fixed: Sequence[tuple[Tensor, bool]] = ()) -> Mismatch | None:
+        verdict = None
+        for tensor, trainable in (*fixed, *self._moving):
+            if tensor.requires_grad and not trainable:
+                cause, name = self._tensor_labels[id(tensor)]
+                return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
+            if trainable and not tensor.requires_grad:
+                verdict = FROZEN
+        return verdict
 
     def _watch(self, table: Mapping[str, Any], key: str, cause: str, name: str) -> None:
-        self._tables.append(table)
-        self._keys.append(key)
-        self._values.append(table[key])
-        self._labels.append((cause, name))
+        self._entries.append((table, key, table[key]))
+        self._entry_labels.append((cause, name))
 
     def _watch_size(self, table: Mapping[Any, Any], cause: str, detail: str) -> None:
-        self._sized.append(table)
-        self._size_labels.append(Mismatch(cause, f"{detail} after the capture"))
+        self._size_labels[id(table)] = Mismatch(cause, f"{detail} after the capture")
+        if len(table):
+            self._sizes.append((table, len(table)))
+        else:
+            self._empty.append(table)
 
     def _watch_module(self, prefix: str, module: nn.Module, managed: bool) -> None:
         name = f"`{prefix[:-1]}`" if prefix else "the module"

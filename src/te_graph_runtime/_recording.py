@@ -44,7 +44,7 @@ class Recording:
     ) -> Any:
         traits = self._traits
         versions = list(map(_torch.version_of, inputs))
-        with _rng.Rewinds([]).captured(), _buffers_written_back(traits):
+        with _rng.Rewinds([]).captured(traits.draws_random_numbers), _buffers_written_back(traits):
             result = run()
         outputs = _trees.flatten(result)[0]
         template = _trees.template("output", result)
@@ -98,7 +98,7 @@ class Recording:
         ]
         for leaf in self._leaves:
             leaf.grad = None
-        with rewinds.captured():
+        with rewinds.captured(self._traits.draws_random_numbers):
             run(grad_outputs)
 
         reached = [leaf for leaf in self._leaves if leaf.grad is not None]

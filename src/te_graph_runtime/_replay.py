@@ -155,11 +155,14 @@ class Replay:
 
         for index in record.mutated_inputs:
             tensors[index].copy_(inputs[index])
+        outputs = self._outputs
         if clones:
-            return tuple(map(Tensor.clone, self._outputs))
+            return tuple(map(Tensor.clone, outputs))
         if call is None or not call.is_recomputation:
-            _torch.bump_versions(self._outputs)  # A node that saved an old output will now raise.
-        return tuple(map(Tensor.detach, self._outputs))
+            _torch.bump_versions(outputs)  # A node that saved an old output will now raise.
+        return (
+            (outputs[0].detach(),) if self._is_bare_output else tuple(map(Tensor.detach, outputs))
+        )
 
     def _unaliased(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy the tensors that lie in a static input, which loading the inputs overwrites."""

@@ -33,26 +33,24 @@ def _intercepted(get: Callable[..., Tensor], set_: Callable[..., None]) -> Itera
         torch.cuda.get_rng_state, torch.cuda.set_rng_state = original
 
 
-def _refuse(*_: Any) -> None:
-    raise CaptureError(
-        "It sets the CUDA generator to a state of its own, which a graph cannot repeat. Draw those"
-        " numbers outside the module and pass them in."
-    )
-
-
 class Observer:
     """Watches one eager forward and its backward."""
 
     def __init__(self) -> None:
-        self.plan: Plan = []
-        self._start = _device.generator().get_offset()
         self.has_seen_draws = False
+        self._plan: Plan = []
+        self._start = _device.generator().get_offset()
         self._in_forward_sequence = True
         self._states: list[tuple[Tensor, int | None]] = []
 
+    @property
+    def plan(self) -> Plan:
+        rewinds = self.has_seen_draws and any(offset is not None for offset in self._plan)
+        return self._plan if rewinds else []
+
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        with self._watching(_refuse):
+        with self._watching(torch.cuda.set_rng_state):  # torch.compile sets it when it compiles.
             yield
         self._in_forward_sequence = False
 
@@ -67,24 +65,21 @@ class Observer:
             yield
         self.has_seen_draws |= offsets != [generator.get_offset() for generator in generators]
 
-    def _get(self, *_: Any) -> Tensor:
+    def _get(self, *_: Any, **__: Any) -> Tensor:
         generator = _device.generator()
         offset = generator.get_offset() - self._start if self._in_forward_sequence else None
         self._states.append((generator.get_state(), offset))
         return self._states[-1][0]
 
-    def _set(self, state: Tensor, *_: Any) -> None:
-        offsets = [offset for known, offset in self._states if known is state]
-        if not offsets:
-            _refuse()
+    def _set(self, state: Tensor, *_: Any, **__: Any) -> None:
+        offset = next((offset for known, offset in self._states if known is state), None)
         _device.generator().set_state(state)
-        self._in_forward_sequence = offsets[0] is not None
-        if self.has_seen_draws:
-            self.plan.append(offsets[0])
+        self._in_forward_sequence = offset is not None
+        self._plan.append(offset)
 
 
 class Rewinds:
-    """The spare generators of one backward graph."""
+    """The spare generators of one graph."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -93,22 +88,32 @@ class Rewinds:
         self.spares = [self._generator.clone_state() for _ in self._offsets]
 
     @contextlib.contextmanager
-    def captured(self) -> Iterator[None]:
-        """Stand in for getting and setting the state, which CUDA does not allow in a capture."""
+    def captured(self, draws: bool) -> Iterator[None]:
+        """Stand in for getting and setting the state. `draws` says whether that matters."""
         own = self._generator.graphsafe_get_state() if self._plan else None
         spares = iter(self.spares)
-        targets = iter([own if offset is None else next(spares) for offset in self._plan])
+        targets = [own if offset is None else next(spares) for offset in self._plan]
 
-        def switch(*_: Any) -> None:
-            if (target := next(targets, None)) is not None:
-                self._generator.graphsafe_set_state(target)
+        def switch(*_: Any, **__: Any) -> None:
+            if targets:
+                self._generator.graphsafe_set_state(targets.pop(0))  # type: ignore[arg-type]
+            elif draws:
+                raise CaptureError(
+                    "It sets the CUDA generator's state other than to recompute a checkpoint, which"
+                    " a graph cannot repeat. Draw those numbers outside it and pass them in."
+                )
 
         try:
-            with _intercepted(lambda *_: torch.empty(0, dtype=torch.uint8), switch):
+            with _intercepted(lambda *_, **__: torch.empty(0, dtype=torch.uint8), switch):
                 yield
         finally:
             if own is not None:
                 self._generator.graphsafe_set_state(own)
+        if targets:
+            raise CaptureError(
+                "Its backward set the CUDA generator more often in warm-up than under capture, as"
+                " a first compilation does. Use num_warmup_iters=2 or more."
+            )
 
     def position(self) -> tuple[int, int]:
         return self._generator.initial_seed(), self._generator.get_offset()

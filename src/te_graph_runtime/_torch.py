@@ -34,7 +34,7 @@ saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_defa
 
 # CPU builds lack these two.
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
-stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", bool)
+stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
 
 profiler_state: Any = torch.autograd.profiler
 
@@ -43,9 +43,12 @@ def is_profiling() -> bool:
     return profiler_state._is_profiler_enabled  # type: ignore[no-any-return]
 
 
+_forward_ad_enabled = _C._is_fwd_grad_enabled
+
+
 def in_function_forward() -> bool:
     """Say whether the forward of an autograd function, a reentrant checkpoint's say, is running."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 def node_number(node: Any) -> int:

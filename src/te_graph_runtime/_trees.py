@@ -31,7 +31,8 @@ def describe(value: Any) -> str:
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, dict):
         return f"a dict with the keys {list(value)}"
-    return reprlib.repr(value)
+    # The repr of any other object may print a tensor, which waits for the GPU.
+    return reprlib.repr(value) if isinstance(value, VALUE_TYPES) else f"a {type(value).__name__}"
 
 
 class Slot:
@@ -74,7 +75,7 @@ class Constant:
 
     @property
     def text(self) -> str:
-        return reprlib.repr(self.value)
+        return _value_text(self.value)
 
     def leaves(self) -> Iterator[Slot | Constant]:
         yield self
@@ -150,8 +151,18 @@ def is_equal(captured: Any, value: Any) -> bool:
     )
 
 
+def _value_text(value: Any) -> str:
+    if isinstance(value, Tensor) and value.device.type == "cpu":
+        return reprlib.repr(value)
+    return (
+        describe(value)
+        if isinstance(value, VALUE_TYPES)
+        else f"{describe(value)} at {id(value):#x}"
+    )
+
+
 def _mismatch(cause: str, captured: Template, value: Any) -> Mismatch:
-    came = reprlib.repr(value) if cause == "constant" else describe(value)
+    came = _value_text(value) if cause == "constant" else describe(value)
     return Mismatch(cause, f"`{captured.path}` was captured as {captured.text}, but {came} came")
 
 

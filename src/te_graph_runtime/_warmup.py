@@ -25,18 +25,21 @@ def run(
     forward: Forward,
     backward: Backward,
     around: Around = contextlib.nullcontext,
-    stand_ins: Sequence[int] | None = None,
+    stand_ins: Sequence[int] = (),
 ) -> None:
-    """Run `iterations` rounds. Entries with the same stand-in share one budget of passes."""
-    budget = max(iterations, ENOUGH_PASSES)
-    passes: collections.Counter[int] = collections.Counter()
-    for iteration in range(iterations):
-        chosen = []
-        for step in steps:
-            group = step.entry if stand_ins is None else stand_ins[step.entry]
-            if step.kind != FORWARD or passes[group] < budget:
-                passes[group] += step.kind == FORWARD
-                chosen.append(step)
+    """Run `iterations` rounds of the steps.
+
+    Where that gives entries with one stand-in more than enough passes between them, only the
+    stand-in runs, just often enough. That also keeps one microbatch in memory and not several.
+    """
+    enough = max(iterations, ENOUGH_PASSES)
+    rounds = dict.fromkeys((step.entry for step in steps), iterations)
+    sizes = collections.Counter(stand_ins)
+    for entry, stand_in in enumerate(stand_ins):
+        if sizes[stand_in] * iterations > enough:
+            rounds[entry] = enough if entry == stand_in else 0
+    for iteration in range(max(rounds.values())):
+        chosen = [step for step in steps if iteration < rounds[step.entry]]
         run_once(chosen, modules, iteration, training, forward, backward, around)
 
 

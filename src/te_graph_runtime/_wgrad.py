@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,14 +44,25 @@ class DelayedGradients:
                 added = probe.uses and probe.uses.isdisjoint(("copy_", "zero_"))
                 self._modes[id(parameter)] = ADD if added else ASSIGN
 
-    def capture(self, entry: int, module: Any) -> None:
-        """Run ``backward_dw()`` under capture, and take the gradients that it assigns."""
+    def capture(self, entry: int, module: Any, differentiated: Collection[int] = ()) -> None:
+        """Run ``backward_dw()`` under capture, and take the gradients that it assigns.
+
+        `differentiated` holds the ids of the parameters that the backward gave a gradient. TE
+        looks for one on a bias, to know whether it has already been computed.
+        """
         parameters = [p for p in module.parameters() if p.requires_grad]
-        grads = _with_grads(parameters, [None] * len(parameters), module.backward_dw)
+        modes = [self._modes.get(id(parameter), KEEP) for parameter in parameters]
+        before = [
+            torch.empty(p.shape, dtype=p.dtype, device=p.device)
+            if mode == KEEP and id(p) in differentiated
+            else None
+            for p, mode in zip(parameters, modes, strict=True)
+        ]
+        after = _with_grads(parameters, before, module.backward_dw)
         self._captured.setdefault(entry, []).extend(
-            (parameter, _memory.make_weak_ref(grad), self._modes.get(id(parameter), KEEP))
-            for parameter, grad in zip(parameters, grads, strict=True)
-            if grad is not None
+            (parameter, _memory.make_weak_ref(new), mode)
+            for parameter, mode, old, new in zip(parameters, modes, before, after, strict=True)
+            if new is not old
         )
 
     def of(self, entry: int) -> list[tuple[Tensor, Tensor, str]]:

@@ -1,0 +1,105 @@
+"""The ways to run a workload. Each builder returns a function that makes one step."""
+
+import functools
+import importlib.util
+
+import torch
+
+import te_graph_runtime
+
+HAS_TE = importlib.util.find_spec("transformer_engine") is not None
+te_function = (
+    HAS_TE and importlib.import_module("transformer_engine.pytorch").make_graphed_callables
+)
+ours = functools.partial(te_graph_runtime.make_graphed_callables, on_fallback="error")
+
+
+def unchecked(layers, samples, **options):
+    """Ours with the per-call checks taken out, to measure what they cost."""
+    for layer in ours(layers, samples, **options):
+        (replay,) = layer.forward.replays
+        replay.admission.check = lambda args, *_: args
+        replay.pool.blocker = lambda time: None
+    return layers
+
+
+def compiled(layers, samples, **options):
+    torch.compiler.reset()
+    return [torch.compile(layer, mode="reduce-overhead") for layer in layers]
+
+
+WRAPPERS = {
+    "eager": lambda layers, samples, **options: layers,
+    "compile": compiled,
+    "te": te_function,
+    "torch": torch.cuda.make_graphed_callables,
+    "ours": ours,
+    "unchecked": unchecked,
+    "direct": functools.partial(ours, direct_param_grads=True),
+}
+NAMES = (*WRAPPERS, "floor")
+
+
+def applies(name, workload):
+    if name == "te" or workload.fp8:
+        return HAS_TE and name not in ("torch", "compile")
+    return True
+
+
+def training_step(name, workload):
+    layers, (options, precision) = workload.layers(), workload.precision()
+    use_own_fp8_state = _own_fp8_state() if workload.fp8 else lambda: None
+    parameters = [parameter for layer in layers for parameter in layer.parameters()]
+    x = workload.sample()
+    wrap = WRAPPERS["eager" if name == "floor" else name]
+    layers = wrap(layers, tuple((workload.sample(),) for _ in layers), **options)
+
+    def step():
+        use_own_fp8_state()
+        for tensor in (*parameters, x):
+            tensor.grad = None
+        for _ in range(workload.microbatches):
+            y = x
+            with precision():
+                for layer in layers:
+                    y = layer(y)
+            y.square().mean().backward()
+
+    return _as_one_graph(step) if name == "floor" else step
+
+
+def inference_call(name, workload):
+    """The caller holds torch.no_grad()."""
+    (layer,), x = workload.layers(), workload.sample().detach()
+    if name != "floor":
+        with torch.enable_grad():
+            (layer,) = WRAPPERS[name]((layer,), ((x.clone(),),))
+        return lambda: layer(x)
+    static = x.clone()
+    replay = _as_one_graph(lambda: layer(static))
+
+    def call():
+        static.copy_(x)
+        replay()
+
+    return call
+
+
+def _as_one_graph(function):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            function()
+    with torch.cuda.graph(graph):
+        function()
+    graph.function = function  # The graph reads the model, so the model must outlive it.
+    return graph.replay
+
+
+def _own_fp8_state():
+    """TE updates the scales of every module in the process; keep each contender's apart."""
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager as manager
+
+    manager.reset()
+    return functools.partial(setattr, manager, "quantization_state", manager.quantization_state)

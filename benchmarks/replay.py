@@ -1,0 +1,118 @@
+"""Time a step of each workload for every contender, and check the speed targets."""
+
+import argparse
+import json
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import contenders
+import timing
+import workloads
+
+# The limits on time(ours or direct) / time(reference).
+TARGETS = {
+    "small": [
+        *(("ours", "te", 1 / 2), ("ours", "torch", 1), ("ours", "unchecked", 1.05)),
+        *(("direct", "floor", 1.3), ("direct", "te", 1 / 4)),
+    ],
+    "accum": [("ours", "te", 1 / 1.8), ("ours", "torch", 1), ("direct", "floor", 1.1)],
+    "experts": [("ours", "te", 1 / 2.3), ("direct", "floor", 1.5)],
+    "fp8": [("ours", "te", 1 / 1.8), ("direct", "te", 1 / 3)],
+    "large": [("ours", "te", 1), ("ours", "floor", 1.07), ("direct", "floor", 1.04)],
+    "call": [("ours", "te", 1 / 3), ("ours", "floor", 1.5), ("ours", "eager", 1)],
+}
+
+
+def measure(title, names):
+    """Return each contender's milliseconds, and its peak reserved MiB while it trains."""
+    is_call = title == "call"
+    workload = workloads.CALL if is_call else workloads.TRAINING[title]
+    build = contenders.inference_call if is_call else contenders.training_step
+    steps, memory = {}, {}
+    with torch.set_grad_enabled(not is_call):
+        for name in (name for name in names if contenders.applies(name, workload)):
+            before = timing.reserved_mib()
+            try:
+                step = build(name, workload)
+                timing.seconds(step, 3)
+            except RuntimeError as error:
+                if name != "compile":
+                    raise
+                print(f"{title}: compile fails: {str(error)[:120]}")
+                continue
+            timing.reserved_mib()
+            timing.seconds(step, 2)
+            steps[name], memory[name] = step, timing.peak_mib() - before
+        times = timing.medians(steps)
+    return {name: {"ms": times[name] * 1e3, "mib": memory[name]} for name in steps}
+
+
+def table(results, names, field, digits):
+    print(f"\n| {field} | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
+    for title, row in results.items():
+        cells = (f"{row[name][field]:.{digits}}" if name in row else "" for name in names)
+        print(f"| {title} | {' | '.join(cells)} |")
+
+
+def verdicts(title, row):
+    for name, reference, limit in TARGETS[title]:
+        if name in row and reference in row:
+            ratio = row[name]["ms"] / row[reference]["ms"]
+            verdict = "met" if ratio <= limit else "MISSED"
+            print(f"{title}: {name} / {reference} = {ratio:.3f}, limit {limit:.3f}: {verdict}")
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    labels = {
+        **{"eager": "eager", "compile": "torch.compile", "te": "TE", "torch": "torch"},
+        **{"ours": "ours", "direct": "ours, direct"},
+    }
+    colours = ["#b8b8b8", "#d9b38c", "#76b900", "#ee4c2c", "#6ea8dc", "#1f5fa6"]
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for offset, (name, colour) in enumerate(zip(labels, colours, strict=True)):
+        rows = [(i, row) for i, row in enumerate(results.values()) if name in row]
+        heights = [row[name]["ms"] / row["floor"]["ms"] for _, row in rows]
+        places = [i + (offset - 2.5) * 0.15 for i, _ in rows]
+        bars = axes.bar(places, heights, 0.14, color=colour, label=labels[name])
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.6, linestyle="--")
+    axes.set_xticks(range(len(results)), results)
+    axes.set_ylabel("time / whole-step graph (lower is better)")
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--skip", nargs="+", choices=contenders.WRAPPERS, default=[])
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--plot", type=Path, help="draw the results to this image")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(2, "This benchmark needs a CUDA device.\n")
+
+    te = metadata.version("transformer-engine") if contenders.HAS_TE else "absent"
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TE {te}")
+    timing.forget_imports()
+    names = [name for name in contenders.NAMES if name not in options.skip]
+    results = {}
+    for title in options.workloads:
+        results[title] = measure(title, names)
+        verdicts(title, results[title])
+    table(results, names, "ms", "4g")
+    table({title: row for title, row in results.items() if title != "call"}, names, "mib", "0f")
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2))
+    if options.plot:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

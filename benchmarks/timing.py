@@ -1,0 +1,48 @@
+"""Time contenders in turn in one process: the host is too noisy to compare across processes."""
+
+import gc
+import statistics
+import time
+
+import torch
+
+ROUNDS = 15
+ROUND_SECONDS = 0.04
+
+
+def forget_imports():
+    """Keep the objects that exist so far out of every garbage collection."""
+    gc.collect()
+    gc.freeze()
+
+
+def seconds(function, repeats=1):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        function()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def medians(functions):
+    """Return each function's median time over the rounds, in seconds."""
+    repeats = {name: max(2, int(ROUND_SECONDS / seconds(f, 3))) for name, f in functions.items()}
+    times = {name: [] for name in functions}
+    for _ in range(ROUNDS):
+        for name, function in functions.items():
+            times[name].append(seconds(function, repeats[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def reserved_mib():
+    """Return the memory that is reserved once nothing is cached, and reset the peak."""
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved() / 2**20
+
+
+def peak_mib():
+    return torch.cuda.max_memory_reserved() / 2**20
