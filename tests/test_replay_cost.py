@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import DEVICE, Lambda, pair, randn
+from support import DEVICE, Lambda, both, pair, randn, stack, step
 
 
 class Kernels(TorchDispatchMode):
@@ -56,3 +56,23 @@ def test_inference_is_one_copy_and_no_autograd_node(mode):
         graphed(x)
     assert kernels.names == ["copy_"]
     assert torch.autograd._get_sequence_nr() == before
+
+
+def test_chained_layers_need_no_copy_between_them():
+    model, _ = stack(4, direct_param_grads=True)
+    x, gradient = randn(), randn()
+    model(x).backward(gradient)
+    model.zero_grad()
+    with Kernels() as kernels:
+        model(x).backward(gradient)
+    assert kernels.names == ["copy_", "copy_"]
+
+
+def test_what_happens_between_chained_layers_is_seen():
+    def scaled_behind_autograds_back(y):
+        y.data.mul_(2)
+        return y
+
+    models = stack(2, on_fallback="error")
+    for between in (scaled_behind_autograds_back, torch.sin, lambda y: y, lambda y: y.flip(0)) * 2:
+        both(models, lambda model, f=between: step(lambda x: model[1](f(model[0](x)))))

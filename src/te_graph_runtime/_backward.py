@@ -160,9 +160,12 @@ class BackwardReplay:
 
     def _load(self, grads: Sequence[Tensor | None]) -> Collection[int]:
         """Fill the static output gradients. Return what only undefined ones would have reached."""
-        is_partial = False
+        is_partial, link = False, self._backward.link
+        self._pool.in_transit = None
         for index, static in self._grad_outputs:
             grad = grads[index]
+            if link is not None and index == link.index and link.takes(grad):
+                continue
             if grad is None:
                 static.zero_()
                 is_partial = True
@@ -195,7 +198,7 @@ class BackwardReplay:
                 self._pool.release(self._key)
 
     def _passed_on(self, grad: Tensor, source: Call, index: int, tensor: Tensor) -> Tensor:
-        """Write an input's gradient where the graph that made the input will read it."""
+        """Leave an input's gradient where the graph that made the input will read it."""
         receiver = source.replay.backward_replay
         if (
             receiver is None
@@ -208,6 +211,15 @@ class BackwardReplay:
         ):
             return grad.clone()
         source.has_received = True
+        link = receiver._backward.link
+        if (
+            link is not None
+            and link.source is grad
+            and link.index == index
+            and not self._pool.is_checkpointed
+        ):
+            self._pool.in_transit = source
+            return grad
         static = receiver._backward.grad_outputs[index]
         assert static is not None
         return static.copy_(grad)

@@ -53,7 +53,7 @@ class Capture:
         self._rehearsals: dict[int, Rehearsal] = {}
         self._graph: Graph | None = None
         self._progress = _diagnosis.Progress()
-        self._graphs = 0
+        self._captured: list[tuple[str, int]] = []
 
     @contextlib.contextmanager
     def scope(self, modules: Any, samples: Any) -> Iterator[None]:
@@ -69,6 +69,8 @@ class Capture:
             stack.enter_context(torch.cuda.device(getattr(device, "index", None)))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(records_grad))
+            # Handing each layer's backward to autograd's thread would take a third of the time.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield
 
     @functools.cached_property
@@ -92,6 +94,7 @@ class Capture:
         self.names = [_arguments.name_of(m, i, len(modules)) for i, m in enumerate(modules)]
         self.layers = {step.entry: step.layer for step in steps}
         self.traits: dict[int, Traits] = {}
+        self._link_flags = torch.zeros(len(self.layers), 2, dtype=torch.bool, device=_device.TYPE)
         parameters = [Parameters(module.forward) for module in modules]
         known: dict[Hashable, Traits] = {}
         for entry, layer in self.layers.items():
@@ -111,9 +114,7 @@ class Capture:
     def warming(self, step: Step) -> Iterator[None]:
         self._entry, self._graph = step.entry, None
         self._progress.show("warming up, layer", step.layer + 1, len(self.modules))
-        shielded = (
-            self.traits[step.entry].leaves() if self.isolation and step.kind != FORWARD else ()
-        )
+        shielded = self.traits[step.entry].leaves if self.isolation and step.kind != FORWARD else ()
         with _diagnosis.located(f"warm-up {step.kind}", self.names[step.layer]):
             with _isolation.main_grads_kept(shielded):
                 yield
@@ -126,9 +127,9 @@ class Capture:
         if kind == BACKWARD and not any(self.recordings[entry].record.differentiable):
             yield
             return
-        if not self._graphs:
+        if not self._captured:
             torch.cuda.empty_cache()  # The pool cannot use what warm-up left in the cache.
-        self._graphs += 1
+        self._captured.append((kind, entry))
         self._progress.show("capturing, forward", len(self.recordings), len(self.layers))
         self._rewinds = _rng.Rewinds(self.traits[entry].rng_plan if kind == BACKWARD else [])
         generators = [*generators, *self._rewinds.spares]
@@ -153,20 +154,22 @@ class Capture:
         entry, traits = self._entry, self.traits[self._entry]
         run = functools.partial(self.call, module, *args, **kwargs)
         inputs = traits.signature.tensors(args, kwargs, [])
+        if self.has_hooks:  # They may have put other parameters in place.
+            traits.read_leaves()
+            if self.isolation:
+                self.isolation.shield(module)
         if self._graph is None:
             rehearsal = Rehearsal(traits, self.isolation)
             if self.training:
                 self._rehearsals[entry] = rehearsal
             return rehearsal.forward(run, inputs)
-        if self.isolation and self.has_hooks:
-            self.isolation.shield_leaves(traits.leaves())
-        self.recordings[entry] = Recording(
-            self.names[self.layers[entry]], entry, traits, self.options
-        )
+        name, flags = self.names[self.layers[entry]], self._link_flags[entry]
+        self.recordings[entry] = Recording(name, entry, traits, self.options, flags)
         return self.recordings[entry].forward(
             self._graph,
             run,
             inputs,
+            self._previous(FORWARD),
             training=self.training,
             is_scheduled=self.is_scheduled,
             is_managed=self.is_scheduled or self.has_hooks,
@@ -182,9 +185,17 @@ class Capture:
 
         if self._graph is not None:
             recording = self.recordings[self._entry]
-            recording.backward(self._graph, self._rewinds, run, grad_tensors, self.owned_slots)
+            previous = self._previous(BACKWARD)
+            recording.backward(
+                self._graph, self._rewinds, run, grad_tensors, previous, self.owned_slots
+            )
         elif (rehearsal := self._rehearsals.pop(self._entry, None)) and outputs:
             rehearsal.backward(run)
+
+    def _previous(self, kind: str) -> Recording | None:
+        """Return the entry of the graph before this one, if that graph is of this kind."""
+        before = self._captured[-2:-1]
+        return self.recordings[before[0][1]] if before and before[0][0] == kind else None
 
     def differentiated(self, entry: int) -> set[int]:
         """Return the ids of the parameters that an entry's backward gives a gradient."""

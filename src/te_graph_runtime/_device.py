@@ -59,18 +59,11 @@ def reserve_blas_workspaces(stream: torch.cuda.Stream) -> None:
     Graphs keep the workspaces' addresses, yet torch.compile's own CUDA graphs free them.
     """
     device = torch.cuda.current_device()
-
-    def multiply(*_: object) -> None:
+    with torch.cuda.stream(stream):
         matrix = torch.zeros(16, 16, device=TYPE, dtype=torch.float16)
-        torch.addmm(matrix[0], matrix @ matrix, matrix)
-
-    with torch.cuda.stream(stream), torch.enable_grad():
-        trigger = torch.zeros((), device=TYPE, requires_grad=True)
-        trigger.register_hook(multiply)  # Autograd's thread has workspaces of its own.
         _torch.begin_allocating_to_pool(device, _workspace_pool(device))
         try:
-            multiply()
-            trigger.backward()
+            torch.addmm(matrix[0], matrix @ matrix, matrix)  # Both cuBLAS and cuBLASLt.
         finally:
             _torch.end_allocating_to_pool(device, _workspace_pool(device))
 

@@ -36,16 +36,18 @@ class DirectGradients:
         self._copy: list[weakref.ref[Tensor]] = []
         self._copy_addresses: list[int] = []
         self._seen_ddp = False
+        self._hooks_registered = -1
 
     def is_unobserved(self) -> bool:
         """Say whether nothing that can be seen is waiting for these gradients in autograd."""
         # DDP's hooks are invisible from Python, and a recomputation runs outside its forward.
         self._seen_ddp = self._seen_ddp or _torch.in_ddp_forward()
-        return not (
-            self._seen_ddp
-            or any(map(_torch.tensor_hooks_of, self._parameters))
-            or any(map(_torch.accumulation_hooks_of, self._parameters))
-        )
+        if (registered := _torch.hooks_registered()) != self._hooks_registered:
+            getters = _torch.tensor_hooks_of, _torch.accumulation_hooks_of
+            if any(any(map(getter, self._parameters)) for getter in getters):
+                return False
+            self._hooks_registered = registered
+        return not self._seen_ddp
 
     def accumulate(self, unused: Collection[int]) -> bool:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""

@@ -47,7 +47,8 @@ class ModuleState:
         self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self._entry_labels: list[tuple[str, str]] = []
         self._sizes: list[tuple[Mapping[Any, Any], int]] = []
-        self._empty: list[Mapping[Any, Any]] = []
+        self._without_hooks: list[Mapping[Any, Any]] = []
+        self._hooks_registered = -1
         self._size_labels: dict[int, Mismatch] = {}
         for name, child in module.named_modules():
             self._watch_module(f"{name}." if name else "", child, managed)
@@ -79,8 +80,10 @@ class ModuleState:
         for table, size in self._sizes:
             if len(table) != size:
                 return self._explain()
-        if any(self._empty):
-            return self._explain()
+        if (registered := _torch.hooks_registered()) != self._hooks_registered:
+            if any(self._without_hooks):
+                return self._explain()
+            self._hooks_registered = registered
         return self._trainability() if self._moving else None
 
     def _explain(self) -> Mismatch | None:
@@ -99,7 +102,7 @@ class ModuleState:
             if tensor.data_ptr() != address:
                 (cause, name), now = self._tensor_labels[id(tensor)], _trees.describe(tensor)
                 return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
-        for table, size in (*self._sizes, *((table, 0) for table in self._empty)):
+        for table, size in (*self._sizes, *((table, 0) for table in self._without_hooks)):
             if len(table) != size:
                 return self._size_labels[id(table)]
         return self._trainability([(tensor, flag) for tensor, _, flag in self._tensors])
@@ -120,10 +123,10 @@ class ModuleState:
 
     def _watch_size(self, table: Mapping[Any, Any], cause: str, detail: str) -> None:
         self._size_labels[id(table)] = Mismatch(cause, f"{detail} after the capture")
-        if len(table):
+        if len(table) or cause != "hook":
             self._sizes.append((table, len(table)))
         else:
-            self._empty.append(table)
+            self._without_hooks.append(table)
 
     def _watch_module(self, prefix: str, module: nn.Module, managed: bool) -> None:
         name = f"`{prefix[:-1]}`" if prefix else "the module"

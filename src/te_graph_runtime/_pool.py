@@ -8,6 +8,7 @@ Any other graph may have been given the same memory.
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, Protocol
@@ -16,6 +17,9 @@ import torch
 from torch import Tensor
 
 from . import _memory
+
+
+_ALWAYS = 0, sys.maxsize
 
 
 class Holder(Protocol):
@@ -45,7 +49,12 @@ class Pool:
         self.is_checkpointed = False
         self.raw_stream: int | None = None
         self._stream: torch.cuda.Stream | None = None
-        self._windows: dict[Hashable, tuple[int, int, weakref.ref[Holder]]] = {}
+        #: A call whose next backward is about to read another graph's static gradient.
+        self.in_transit: Holder | None = None
+        # Times in this span are inside every window. Each window remembers the span from before
+        # it, so that the usual last-in, first-out order costs no search.
+        self._safe = _ALWAYS
+        self._windows: dict[Hashable, tuple[int, int, weakref.ref[Holder], tuple[int, int]]] = {}
         self._loans: dict[Borrower, int] = {}
         self._last_loan = 0
         self._buffers: dict[Hashable, torch.UntypedStorage] = {}
@@ -88,31 +97,38 @@ class Pool:
 
     def hold(self, key: Hashable, holder: Holder, start: int, end: int) -> None:
         """Note that `holder`, for as long as it lives, needs data that only (start, end] spares."""
-        self._windows[key] = start, end, weakref.ref(holder)
+        safe = self._safe
+        self._windows.pop(key, None)
+        self._windows[key] = start, end, weakref.ref(holder), safe
+        self._safe = start if start > safe[0] else safe[0], end if end < safe[1] else safe[1]
 
     def release(self, key: Hashable) -> None:
-        self._windows.pop(key, None)
+        windows = self._windows
+        if windows and next(reversed(windows)) is key:
+            self._safe = windows.popitem()[1][3]
+        else:
+            windows.pop(key, None)
 
     def lend(self, borrower: Borrower, time: int) -> None:
         """Note that buffers written at `time` are in a caller's hands."""
         self._loans[borrower] = time
-        self._last_loan = max(self._last_loan, time)
+        if time > self._last_loan:
+            self._last_loan = time
 
     def blocker(self, time: int) -> Holder | None:
         """Return a call that is still owed a pass and whose data a replay could overwrite."""
-        for start, end, reference in self._windows.values():
-            if not start < time <= end and (holder := reference()) and holder.is_owed_a_pass:
-                return holder
+        if not self._safe[0] < time <= self._safe[1]:
+            for start, end, reference, _ in self._windows.values():
+                if not start < time <= end and (holder := reference()) and holder.is_owed_a_pass:
+                    return holder
         return None
 
     def clear_for(self, time: int, name: str) -> None:
         """Prepare for a replay: rescue what is on loan, and mark what it may overwrite."""
         if time <= self._last_loan:
             self.end_loans(time)
-        for start, end, _ in self._windows.values():
-            if not start < time <= end:
-                self._overwrite(time, name)
-                break
+        if not self._safe[0] < time <= self._safe[1]:
+            self._overwrite(time, name)
 
     def end_loans(self, time: int = 0) -> None:
         for borrower in [borrower for borrower, lent in self._loans.items() if time <= lent]:
@@ -128,8 +144,10 @@ class Pool:
         self._stream, self.raw_stream = stream, raw_stream
 
     def _overwrite(self, time: int, name: str) -> None:
-        for key, (start, end, reference) in list(self._windows.items()):
-            if not start < time <= end:
-                del self._windows[key]
-                if holder := reference():
+        windows, self._windows, self._safe = self._windows, {}, _ALWAYS
+        for key, (start, end, reference, _) in windows.items():
+            if holder := reference():
+                if start < time <= end:
+                    self.hold(key, holder, start, end)
+                else:
                     holder.overwritten_by = name

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ._links import Link
 from ._module_state import ModuleState
 from ._options import Options
 from ._packing import PackedGradients
@@ -42,6 +43,7 @@ class Backward:
     #: Parameters whose real gradient the graph adds to ``main_grad``.
     fused: Sequence[Tensor]
     rewinds: Rewinds
+    link: Link | None
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ class Record:
     device: int
     forward: Graph
     inputs: Sequence[Tensor]
+    link: Link | None
     #: Indices of the inputs that the forward writes to.
     mutated_inputs: Sequence[int]
     outputs: tuple[Tensor, ...]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _device, _fsdp, _memory, _ownership, _rng, _torch, _trees
+from . import _device, _fsdp, _links, _memory, _ownership, _rng, _torch, _trees
 from ._module_state import ModuleState
 from ._options import Options
 from ._packing import PackedGradients
@@ -29,20 +29,32 @@ class Recording:
 
     record: Record
 
-    def __init__(self, name: str, entry: int, traits: Traits, options: Options) -> None:
+    def __init__(
+        self, name: str, entry: int, traits: Traits, options: Options, flags: Tensor
+    ) -> None:
+        """`flags` are the switches for the links of the forward and the backward."""
         self._name, self._entry, self._traits, self._options = name, entry, traits, options
+        self._flags = flags
+        #: The entry whose output this one's forward is linked to.
+        self.feeder: Recording | None = None
 
     def forward(
         self,
         graph: Graph,
         run: Callable[[], Any],
         inputs: Sequence[Tensor],
+        previous: Recording | None,
         *,
         training: bool,
         is_scheduled: bool,
         is_managed: bool,
     ) -> Any:
-        traits = self._traits
+        """`previous` is the entry whose forward was captured directly before."""
+        traits, options, link = self._traits, self._options, None
+        # Outputs that are copied are no static tensors, and an export must stand alone.
+        if previous and training and not (options.clone_outputs or options.keep_graph):
+            link = _links.find(inputs, previous.record.outputs, self._flags[0])
+            self.feeder = link and previous
         versions = list(map(_torch.version_of, inputs))
         with _rng.Rewinds([]).captured(traits.draws_random_numbers), _buffers_written_back(traits):
             result = run()
@@ -50,7 +62,7 @@ class Recording:
         template = _trees.template("output", result)
         _refuse_opaque_outputs(template, traits)
 
-        self._inputs, self._leaves = inputs, traits.leaves()
+        self._inputs, self._leaves = inputs, traits.leaves
         self._is_weak = self._options.reuses_buffers or graph.pool.transient
         staging = _fsdp.staging_of(traits.module)
         if traits.state is None or traits.state.mismatch():
@@ -70,6 +82,7 @@ class Recording:
             device=torch.cuda.current_device(),
             forward=graph,
             inputs=[_memory.static_alias(tensor, False, None) for tensor in inputs],
+            link=link,
             mutated_inputs=[i for i, t in enumerate(inputs) if _torch.version_of(t) != versions[i]],
             outputs=tuple(_memory.static_alias(o, self._is_weak, graph.cuda) for o in outputs),
             output_template=template,
@@ -90,12 +103,18 @@ class Recording:
         rewinds: _rng.Rewinds,
         run: Callable[[Sequence[Tensor]], None],
         grad_outputs: Sequence[Tensor],
+        previous: Recording | None,
         owned_slots: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[bool]],
     ) -> None:
-        options = self._options
+        """`previous` is the entry whose backward was captured directly before."""
+        options, link = self._options, None
         grad_outputs = [
             graph.pool.buffer((self._entry, "grad", i), grad) for i, grad in enumerate(grad_outputs)
         ]
+        given = iter(grad_outputs)
+        aligned = [next(given) if flows else None for flows in self.record.differentiable]
+        if previous and previous.feeder is self and previous.record.backward:
+            link = _links.find(aligned, previous.record.backward.grad_inputs, self._flags[1])
         for leaf in self._leaves:
             leaf.grad = None
         with rewinds.captured(self._traits.draws_random_numbers):
@@ -119,10 +138,9 @@ class Recording:
         packed = PackedGradients([leaf.grad for leaf in owned], lambda g: keep(g, not is_lasting))
         for leaf in owned:
             leaf.grad = None
-        given = iter(grad_outputs)
         self.record.backward = Backward(
             graph=graph,
-            grad_outputs=[next(given) if flows else None for flows in self.record.differentiable],
+            grad_outputs=aligned,
             grad_inputs=[
                 keep(t.grad) if t.requires_grad and t.grad is not None else None
                 for t in self._inputs
@@ -132,6 +150,7 @@ class Recording:
             aliased=[(leaf, keep(leaf.grad)) for leaf in aliased],
             fused=fused,
             rewinds=rewinds,
+            link=link,
         )
 
 

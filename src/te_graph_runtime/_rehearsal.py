@@ -21,14 +21,15 @@ class Rehearsal:
 
     def forward(self, run: Callable[[], Any], inputs: Sequence[Tensor]) -> Any:
         traits = self._traits
-        self._prepare(traits.module)
         if not traits.is_explored:
             traits.is_explored = True
-            known, since = len(traits.leaves()), _torch.next_node_number()
+            self._prepare(traits.module)
+            traits.read_leaves()
+            known, since = len(traits.leaves), _torch.next_node_number()
             with self._adopting():
                 outputs = self._run(run)
             traits.find_foreign(inputs, self._outputs, since)
-            if len(traits.leaves()) == known:
+            if len(traits.leaves) == known:
                 return outputs
             # This pass reached leaves that were not shielded yet, so its backward must not run.
             del outputs, self._outputs

@@ -129,9 +129,11 @@ class Replay:
     def _forward(
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], clones: bool, call: Call | None
     ) -> tuple[Tensor, ...]:
-        record, inputs = self.record, self._inputs
-        self.pool.clear_for(self.time, self.name)
-        self.pool.last_forward = self.time
+        record, inputs, pool = self.record, self._inputs, self.pool
+        pool.clear_for(self.time, self.name)
+        pool.last_forward = self.time
+        if pool.in_transit is not None:
+            pool.in_transit.overwritten_by, pool.in_transit = self.name, None
         self.count += 1
         if record.quantization is not None:
             has_backward = call is not None and self.training and not call.is_recomputation
@@ -141,6 +143,8 @@ class Replay:
             if call is not None:
                 call.updates_scales = is_first
         sources = tensors if self._exposed is None else self._unaliased(tensors)
+        if (link := record.link) is not None and link.takes(sources[0]):
+            inputs, sources = inputs[1:], sources[1:]
         if len(inputs) == 1:
             inputs[0].copy_(sources[0])
         elif inputs:
@@ -154,7 +158,7 @@ class Replay:
             record.forward.launch()
 
         for index in record.mutated_inputs:
-            tensors[index].copy_(inputs[index])
+            tensors[index].copy_(self._inputs[index])
         outputs = self._outputs
         if clones:
             return tuple(map(Tensor.clone, outputs))

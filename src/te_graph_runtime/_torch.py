@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 
@@ -49,6 +50,11 @@ _forward_ad_enabled = _C._is_fwd_grad_enabled
 def in_function_forward() -> bool:
     """Say whether the forward of an autograd function, a reentrant checkpoint's say, is running."""
     return not (_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def hooks_registered() -> int:
+    """Count every hook of any kind that was ever registered, to skip looking for new ones."""
+    return RemovableHandle.next_id
 
 
 def node_number(node: Any) -> int:

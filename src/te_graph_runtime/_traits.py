@@ -22,6 +22,8 @@ class Traits:
         self.entry = entry
         self.is_explored = False
         self.attributes: _module_state.Attributes = {}
+        #: Every trainable tensor, as of the last `read_leaves`.
+        self.leaves: list[Tensor] = []
         #: Trainable tensors that the forward uses and the module does not list.
         self.foreign: list[Tensor] = []
         #: Buffers that the last forward assigned anew instead of writing in place.
@@ -32,9 +34,8 @@ class Traits:
         self.rng_plan: _rng.Plan = []
         self.state: _module_state.ModuleState | None = None
 
-    def leaves(self) -> list[Tensor]:
-        """Return the trainable tensors as they are now: a capture-time hook may swap them."""
-        return [leaf for leaf in (*self.module.parameters(), *self.foreign) if leaf.requires_grad]
+    def read_leaves(self) -> None:
+        self.leaves = [t for t in (*self.module.parameters(), *self.foreign) if t.requires_grad]
 
     def note(self, module: nn.Module) -> None:
         """Remember how a module, ours or one that a function calls, looks before it first runs."""
@@ -44,8 +45,10 @@ class Traits:
             self.buffers += _isolation.buffer_slots(module)
 
     def find_foreign(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], since: int) -> None:
-        known = set(map(id, (*inputs, *self.leaves())))
+        self.read_leaves()
+        known = set(map(id, (*inputs, *self.leaves)))
         self.foreign += [leaf for leaf in leaves_behind(outputs, since) if id(leaf) not in known]
+        self.read_leaves()
 
 
 def leaves_behind(outputs: Sequence[Tensor], since: int = 0) -> Iterator[Tensor]:
