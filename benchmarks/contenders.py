@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import types
 
 import torch
 
@@ -14,13 +15,20 @@ te_function = (
 ours = functools.partial(te_graph_runtime.make_graphed_callables, on_fallback="error")
 
 
-def unchecked(layers, samples, **options):
-    """Ours with the per-call checks taken out, to measure what they cost."""
-    for layer in ours(layers, samples, **options):
-        (replay,) = layer.forward.replays
-        replay.admission.check = lambda args, *_: args
-        replay.pool.blocker = lambda time: None
-    return layers
+def without_checks(step):
+    """Return the same step of ours with the per-call checks taken out, to see what they cost."""
+    replays = [layer.forward.replays[0] for layer in step.layers]
+    checks = [replay.admission for replay in replays]
+    waived = types.SimpleNamespace(check=lambda args, *_: args, has_frozen=False)
+
+    def unchecked_step():
+        for replay in replays:
+            replay.admission = waived
+        step()
+        for replay, admission in zip(replays, checks, strict=True):
+            replay.admission = admission
+
+    return unchecked_step
 
 
 def compiled(layers, samples, **options):
@@ -34,7 +42,6 @@ WRAPPERS = {
     "te": te_function,
     "torch": torch.cuda.make_graphed_callables,
     "ours": ours,
-    "unchecked": unchecked,
     "direct": functools.partial(ours, direct_param_grads=True),
 }
 NAMES = (*WRAPPERS, "floor")
@@ -65,6 +72,7 @@ def training_step(name, workload):
                     y = layer(y)
             y.square().mean().backward()
 
+    step.layers = layers
     return _as_one_graph(step) if name == "floor" else step
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from importlib import metadata
 from pathlib import Path
 
@@ -14,8 +15,10 @@ import workloads
 # The limits on time(ours or direct) / time(reference).
 TARGETS = {
     "small": [
-        *(("ours", "te", 1 / 2), ("ours", "torch", 1), ("ours", "unchecked", 1.05)),
-        *(("direct", "floor", 1.3), ("direct", "te", 1 / 4)),
+        ("ours", "te", 1 / 2),
+        ("ours", "torch", 1),
+        ("direct", "floor", 1.3),
+        ("direct", "te", 1 / 4),
     ],
     "accum": [("ours", "te", 1 / 1.8), ("ours", "torch", 1), ("direct", "floor", 1.1)],
     "experts": [("ours", "te", 1 / 2.3), ("direct", "floor", 1.5)],
@@ -23,10 +26,11 @@ TARGETS = {
     "large": [("ours", "te", 1), ("ours", "floor", 1.07), ("direct", "floor", 1.04)],
     "call": [("ours", "te", 1 / 3), ("ours", "floor", 1.5), ("ours", "eager", 1)],
 }
+CHECKS_LIMIT = 1.05
 
 
 def measure(title, names):
-    """Return each contender's milliseconds, and its peak reserved MiB while it trains."""
+    """Print the verdicts. Return each contender's milliseconds and peak reserved MiB."""
     is_call = title == "call"
     workload = workloads.CALL if is_call else workloads.TRAINING[title]
     build = contenders.inference_call if is_call else contenders.training_step
@@ -45,8 +49,24 @@ def measure(title, names):
             timing.reserved_mib()
             timing.seconds(step, 2)
             steps[name], memory[name] = step, timing.peak_mib() - before
-        times = timing.medians(steps)
-    return {name: {"ms": times[name] * 1e3, "mib": memory[name]} for name in steps}
+        times = timing.rounds(steps)
+        row = {
+            name: {"ms": statistics.median(times[name]) * 1e3, "mib": memory[name]}
+            for name in steps
+        }
+        for name, reference, limit in TARGETS[title]:
+            if name in steps and reference in steps:
+                verdict(f"{title}: {name} / {reference}", times[name], times[reference], limit)
+        if title == "small" and "ours" in steps:
+            unchecked = contenders.without_checks(steps["ours"])
+            pair = timing.rounds({"checked": steps["ours"], "unchecked": unchecked}, count=101)
+            verdict(f"{title}: ours / ours without checks", *pair.values(), CHECKS_LIMIT)
+    return row
+
+
+def verdict(label, times, reference, limit):
+    ratio = timing.ratio(times, reference)
+    print(f"{label} = {ratio:.3f}, limit {limit:.3f}: {'met' if ratio <= limit else 'MISSED'}")
 
 
 def table(results, names, field, digits):
@@ -54,14 +74,6 @@ def table(results, names, field, digits):
     for title, row in results.items():
         cells = (f"{row[name][field]:.{digits}}" if name in row else "" for name in names)
         print(f"| {title} | {' | '.join(cells)} |")
-
-
-def verdicts(title, row):
-    for name, reference, limit in TARGETS[title]:
-        if name in row and reference in row:
-            ratio = row[name]["ms"] / row[reference]["ms"]
-            verdict = "met" if ratio <= limit else "MISSED"
-            print(f"{title}: {name} / {reference} = {ratio:.3f}, limit {limit:.3f}: {verdict}")
 
 
 def plot(results, path):
@@ -102,10 +114,7 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TE {te}")
     timing.forget_imports()
     names = [name for name in contenders.NAMES if name not in options.skip]
-    results = {}
-    for title in options.workloads:
-        results[title] = measure(title, names)
-        verdicts(title, results[title])
+    results = {title: measure(title, names) for title in options.workloads}
     table(results, names, "ms", "4g")
     table({title: row for title, row in results.items() if title != "call"}, names, "mib", "0f")
     if options.json:

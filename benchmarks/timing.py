@@ -6,8 +6,8 @@ import time
 
 import torch
 
-ROUNDS = 15
-ROUND_SECONDS = 0.04
+ROUNDS = 21
+ROUND_SECONDS = 0.02
 
 
 def forget_imports():
@@ -25,14 +25,24 @@ def seconds(function, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
-def medians(functions):
-    """Return each function's median time over the rounds, in seconds."""
-    repeats = {name: max(2, int(ROUND_SECONDS / seconds(f, 3))) for name, f in functions.items()}
+def rounds(functions, count=ROUNDS):
+    """Return each function's time in every round, in seconds."""
+    repeats = {name: max(1, int(ROUND_SECONDS / seconds(f, 3))) for name, f in functions.items()}
     times = {name: [] for name in functions}
-    for _ in range(ROUNDS):
+    for _ in range(count):
         for name, function in functions.items():
+            function()  # Refill the caches that the last contender used.
             times[name].append(seconds(function, repeats[name]))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
+
+
+def medians(functions):
+    return {name: statistics.median(times) for name, times in rounds(functions).items()}
+
+
+def ratio(times, reference):
+    """Return the median ratio within a round, in which the host's drift cancels."""
+    return statistics.median(a / b for a, b in zip(times, reference, strict=True))
 
 
 def reserved_mib():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import weakref
 from collections.abc import Collection, Sequence
 
 from torch import Tensor
@@ -15,6 +14,26 @@ from ._packing import PackedGradients
 _grad_of = operator.attrgetter("grad")
 _address_of = Tensor.data_ptr
 _NONES = itertools.repeat(None)
+
+
+class _Views:
+    """Gradients that are views of chunks. The same objects are handed out step after step."""
+
+    def __init__(self, packed: PackedGradients, chunks: Sequence[Tensor]) -> None:
+        self._packed, self.chunks = packed, chunks
+        self.grads = [grad.detach() for grad in packed.split(chunks)]
+        self.addresses = list(map(_address_of, self.grads))
+
+    def is_exactly(self, grads: Sequence[Tensor | None]) -> bool:
+        return all(map(operator.is_, grads, self.grads)) and self._are_in_place()
+
+    def intact(self) -> list[Tensor]:
+        if not self._are_in_place():
+            self.grads = [grad.detach() for grad in self._packed.split(self.chunks)]
+        return self.grads
+
+    def _are_in_place(self) -> bool:
+        return list(map(_address_of, self.grads)) == self.addresses  # `p.grad.data = ...`
 
 
 class DirectGradients:
@@ -30,11 +49,10 @@ class DirectGradients:
         self._packed = packed
         self._lends = lends
         self._static = packed.split(packed.chunks)
-        self._static_addresses = list(map(_address_of, self._static))
-        self._lent = [grad.detach() for grad in self._static]
-        # The last copy that was published, known only for as long as the caller keeps it.
-        self._copy: list[weakref.ref[Tensor]] = []
-        self._copy_addresses: list[int] = []
+        self._lent = _Views(packed, packed.chunks)
+        # Where gradients live while microbatches add up.
+        self._home: _Views | None = None
+        self._was_added_to = False
         self._seen_ddp = False
         self._hooks_registered = -1
 
@@ -52,52 +70,44 @@ class DirectGradients:
     def accumulate(self, unused: Collection[int]) -> bool:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
         current = list(map(_grad_of, self._parameters))
-        if unused or any(map(operator.contains, self._attributes, itertools.repeat("main_grad"))):
+        was_added_to, self._was_added_to = self._was_added_to, True
+        if unused or (any(self._attributes) and any("main_grad" in a for a in self._attributes)):
             self._accumulate_each(current, unused)
-        elif all(map(operator.is_, current, _NONES)):
-            if self._lends:
-                self._lend()
-                return True
-            self._publish_copy(range(len(current)))
-        elif chunks := self._published_chunks(current):
-            for chunk, static in zip(chunks, self._packed.chunks, strict=True):
+        elif self._home and self._home.is_exactly(current):
+            for chunk, static in zip(self._home.chunks, self._packed.chunks, strict=True):
                 chunk.add_(static)
-        else:
+        elif any(map(operator.is_not, current, _NONES)):
             self._accumulate_each(current, unused)
+        else:
+            self._was_added_to = False
+            if self._lends and not was_added_to:
+                self._home = None
+                self._publish(self._lent.intact())
+                return True
+            # The last step accumulated, so a loan would only end at the next microbatch.
+            self._publish(self._copy_home() if self._lends else self._packed.copy())
         return False
 
     def reclaim(self) -> None:
         """End the loan, giving each parameter that still has a lent buffer a copy instead."""
-        held = list(map(operator.is_, map(_grad_of, self._parameters), self._lent))
-        if any(held):
-            pairs = zip(held, self._lent, self._static_addresses, strict=True)
-            self._publish_copy(
-                [i for i, (has, lent, at) in enumerate(pairs) if has and lent.data_ptr() == at]
-            )
+        lent = self._lent
+        if any(map(operator.is_, map(_grad_of, self._parameters), lent.grads)):
+            rows = zip(self._parameters, lent.grads, lent.addresses, self._copy_home(), strict=True)
+            for parameter, grad, address, copy in rows:
+                if parameter.grad is grad and grad.data_ptr() == address:
+                    parameter.grad = copy
 
-    def _lend(self) -> None:
-        if list(map(_address_of, self._lent)) != self._static_addresses:  # `p.grad.data = ...`
-            self._lent = [grad.detach() for grad in self._static]
-        for parameter, grad in zip(self._parameters, self._lent, strict=True):
+    def _copy_home(self) -> list[Tensor]:
+        if self._home is None:
+            self._home = _Views(self._packed, [chunk.clone() for chunk in self._packed.chunks])
+        else:
+            for chunk, static in zip(self._home.chunks, self._packed.chunks, strict=True):
+                chunk.copy_(static)
+        return self._home.intact()
+
+    def _publish(self, grads: Sequence[Tensor]) -> None:
+        for parameter, grad in zip(self._parameters, grads, strict=True):
             parameter.grad = grad
-
-    def _publish_copy(self, indices: Sequence[int]) -> None:
-        chunks = [chunk.clone() for chunk in self._packed.chunks]
-        grads = self._packed.split(chunks)
-        for index in indices:
-            self._parameters[index].grad = grads[index]
-        self._copy = [weakref.ref(chunk) for chunk in chunks]
-        self._copy_addresses = list(map(_address_of, grads))
-
-    def _published_chunks(self, current: Sequence[Tensor | None]) -> list[Tensor]:
-        """Return the chunks of the last copy if the gradients are still exactly its views."""
-        chunks = [chunk for reference in self._copy if (chunk := reference()) is not None]
-        intact = (
-            len(chunks) == len(self._copy)
-            and not any(map(operator.is_, current, _NONES))
-            and list(map(_address_of, current)) == self._copy_addresses  # type: ignore[arg-type]
-        )
-        return chunks if intact else []
 
     def _accumulate_each(self, current: Sequence[Tensor | None], unused: Collection[int]) -> None:
         targets, grads = [], []

@@ -13,6 +13,9 @@ from .errors import Mismatch
 Attributes = dict[int, dict[str, Any]]
 
 _SCALARS = (bool, int, float, str, type(None))
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+# These only record how a module was built. Each thing watched costs a cache miss on every call.
+_INERT = {"training", "in_features", "out_features", "elementwise_affine"}
 _MISSING: Any = object()
 
 #: Not always a mismatch: the graph only computes a gradient that autograd will now drop.
@@ -117,7 +120,7 @@ class ModuleState:
                 verdict = FROZEN
         return verdict
 
-    def _watch(self, table: Mapping[str, Any], key: str, cause: str, name: str) -> None:
+    def _watch(self, table: Mapping[Any, Any], key: Any, cause: str, name: str) -> None:
         self._entries.append((table, key, table[key]))
         self._entry_labels.append((cause, name))
 
@@ -130,11 +133,13 @@ class ModuleState:
 
     def _watch_module(self, prefix: str, module: nn.Module, managed: bool) -> None:
         name = f"`{prefix[:-1]}`" if prefix else "the module"
+        is_container = isinstance(module, _CONTAINERS)
+        is_leaf_of_torch = type(module).__module__.startswith("torch.nn.modules.")
         causes = ("parameter", "buffer", "submodule")
         for cause, table in zip(causes, _torch.registries(module), strict=True):
             for key in table.keys():  # A TorchScript module's tables are not iterable.
                 self._watch(table, key, cause, prefix + key)
-            if len(table) or isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
+            if is_container or (len(table) and not is_leaf_of_torch):
                 self._watch_size(table, cause, f"{name} gained a {cause}")
         for key, parameter in module.named_parameters(recurse=False):
             self._watch_attributes(f"{prefix}{key}.", parameter, "buffer", ())
@@ -143,11 +148,13 @@ class ModuleState:
                 self._watch(vars(module), "training", "mode", f"{prefix}training")
             for hooks in () if managed else _torch.hook_tables(module):
                 self._watch_size(hooks, "hook", f"the hooks of {name} changed")
+                for number in hooks:
+                    self._watch(hooks, number, "hook", f"{prefix}hook {number}")
         if isinstance(module, _te.MODULE_TYPES):  # These rewrite their attributes as they run.
             for table, key in _te.scaling_tables(module):
                 self._watch(table, key, "fp8", prefix + key)
         elif managed:
-            for key in vars(module).keys() & getattr(module, "__constants__", ()):
+            for key in (vars(module).keys() - _INERT) & set(getattr(module, "__constants__", ())):
                 self._watch(vars(module), key, "attribute", prefix + key)
         else:
             self._watch_attributes(prefix, module, "attribute", _SCALARS)
@@ -156,7 +163,7 @@ class ModuleState:
         """Watch the tensors and public `scalars` that were the same before warm-up."""
         before = self._before.get(id(owner), {})
         for key, value in getattr(owner, "__dict__", {}).items():
-            is_setting = isinstance(value, scalars) and key[0] != "_" and key != "training"
+            is_setting = isinstance(value, scalars) and key[0] != "_" and key not in _INERT
             if (is_setting or isinstance(value, Tensor)) and before.get(key, _MISSING) is value:
                 self._watch(vars(owner), key, cause, prefix + key)
 

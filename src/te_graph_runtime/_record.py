@@ -19,7 +19,7 @@ from ._signature import Signature
 from ._trees import Template
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Graph:
     """A captured pass and its time in its pool's capture order."""
 
@@ -29,7 +29,7 @@ class Graph:
     time: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Backward:
     graph: Graph
     #: One for each output, and one for each input; None where no gradient flows.
