@@ -79,18 +79,21 @@ def table(results, names, field, digits):
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    labels = {
-        **{"eager": "eager", "compile": "torch.compile", "te": "TE", "torch": "torch"},
-        **{"ours": "ours", "direct": "ours, direct"},
+    styles = {
+        "eager": ("eager", "#b8b8b8"),
+        "compile": ("torch.compile", "#d9b38c"),
+        "te": ("TE's function", "#76b900"),
+        "torch": ("torch's function", "#ee4c2c"),
+        "ours": ("ours", "#6ea8dc"),
+        "direct": ("ours, direct", "#1f5fa6"),
     }
-    colours = ["#b8b8b8", "#d9b38c", "#76b900", "#ee4c2c", "#6ea8dc", "#1f5fa6"]
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     axes = figure.subplots()
-    for offset, (name, colour) in enumerate(zip(labels, colours, strict=True)):
+    for offset, (name, (label, colour)) in enumerate(styles.items()):
         rows = [(i, row) for i, row in enumerate(results.values()) if name in row]
         heights = [row[name]["ms"] / row["floor"]["ms"] for _, row in rows]
         places = [i + (offset - 2.5) * 0.15 for i, _ in rows]
-        bars = axes.bar(places, heights, 0.14, color=colour, label=labels[name])
+        bars = axes.bar(places, heights, 0.14, color=colour, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.6, linestyle="--")
     axes.set_xticks(range(len(results)), results)

@@ -33,9 +33,7 @@ def main():
     ]
     one_parse, whole = map(min, zip(*rounds, strict=True))
     verdict = "met" if whole <= LIMIT * one_parse else "MISSED"
-    print(
-        f"parse {one_parse:.2f} s, sync {whole:.2f} s: {whole / one_parse:.1f}, limit {LIMIT}: {verdict}"
-    )
+    print(f"sync {whole:.2f} s / parse {one_parse:.2f} s = {whole / one_parse:.1f}: {verdict}")
 
     for count in (len(patches) // 4, len(patches) // 2, len(patches)):
         outcomes = generate(project, upstream, patches[:count]).outcomes

@@ -68,11 +68,10 @@ def main():
     for step in (*range(0, STEPS, 40), STEPS - 1):
         print(f"step {step:3}  graphed {losses[step]:.4f}  eager {expected[step]:.4f}")
     print(f"{seconds:.1f} s graphed, {eager_seconds:.1f} s eager")
+    error = (losses - expected).abs().max()
     assert losses[-10:].mean() < losses[0] / 2
     torch.testing.assert_close(losses, expected, rtol=0, atol=0.01)
-    print(
-        f"Within {(losses - expected).abs().max():.1e} of eager after {graphs.stats.replays} replays."
-    )
+    print(f"Within {error:.1e} of eager after {graphs.stats.replays} replays.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Warm up on the stream that captures, and let callers choose it and CUDA's capture error mode.
 
-The default mode ignores other threads, so that a DataLoader that pins memory cannot abort a capture.
+The default mode ignores other threads, so a DataLoader that pins memory cannot abort a capture.
 
 Upstream: not sent
 Test: tests/test_arguments.py::test_warm_up_and_capture_share_the_named_stream

@@ -6,10 +6,10 @@ import threading
 
 import pytest
 import torch
-from support import Block, both, close, pair, randn, step
 from torch import nn
 
 import workloads
+from support import Block, both, close, pair, randn, step
 from te_graph_runtime import CaptureError, graph_layers, make_graphed_callables, pipeline_order
 
 pytestmark = pytest.mark.gpu

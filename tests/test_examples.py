@@ -1,6 +1,7 @@
 """Each example checks its own result, and with no GPU ends by saying so."""
 
 import pytest
+
 from support import DEVICE, ROOT, python
 
 ENDINGS_ON_A_GPU = {
@@ -16,8 +17,9 @@ ENDINGS_ON_A_GPU = {
 
 def save_a_small_model(folder):
     transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("peft")
-    from test_huggingface import llama
     from tokenizers import Tokenizer, models, pre_tokenizers
+
+    from test_huggingface import llama
 
     words = Tokenizer(models.WordLevel({"?": 0, "def": 1, "self": 2, "return": 3}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

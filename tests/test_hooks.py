@@ -128,7 +128,7 @@ def test_parameters_are_read_again_after_the_hooks():
     hooks = dict(zip(KINDS, map(use, (full, shard, full, shard)), strict=True))
     make_graphed_callables(module, (randn(grad=True),), capture_time_hooks=[hooks])
     assert module.weight is shard and full.grad is None
-    with pytest.raises(FallbackError, match="`weight` was replaced.*capture_time_hooks"):
+    with pytest.raises(FallbackError, match=r"`weight` was replaced.*capture_time_hooks"):
         step(module)
     module.weight = full
     both((module, twin), step)

@@ -6,8 +6,8 @@ import json
 import types
 
 import pytest
-from support import ROOT, python
 
+from support import ROOT, python
 from te_graph_runtime import pipeline_order
 
 pytestmark = pytest.mark.skipif(

@@ -50,7 +50,7 @@ class Graphed(torch.autograd.Function):
 
 
 apply = _torch.direct_apply(Graphed)
-Node = _torch.node_type(Graphed)
+Node: Any = _torch.node_type(Graphed)
 
 
 def is_from_inference_graph(tensor: Tensor) -> bool:

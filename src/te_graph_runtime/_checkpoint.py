@@ -33,7 +33,7 @@ class Forward:
         self._routes = _routes.setdefault(frame, [])
 
     def note(self, replay: Replay | None, call: Call | None) -> None:
-        self._routes.append((replay, call and weakref.ref(call)))
+        self._routes.append((replay, weakref.ref(call) if call else None))
 
 
 class Repeat:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import _device, _memory, _te, _torch, _trees
 
 
-class Isolation(contextlib.ExitStack[None]):
+class Isolation(contextlib.ExitStack):
     """Shields whatever it is shown, and puts it all back on exit. No address changes."""
 
     def __init__(self) -> None:

@@ -34,7 +34,7 @@ class Options:
         stream = self.capture_stream
         if stream is not None and not getattr(stream, "cuda_stream", 0):
             raise ValueError(
-                f"capture_stream must be a torch.cuda.Stream() other than the default: got {stream}."
+                f"capture_stream must be a torch.cuda.Stream() but not the default: got {stream}."
             )
 
 

@@ -1,4 +1,4 @@
-"""The captured passes of graphed callables, with their static tensors, for inspection and export."""
+"""The captured passes of graphed callables, with their static tensors, to inspect or export."""
 
 from __future__ import annotations
 

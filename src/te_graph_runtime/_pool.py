@@ -10,14 +10,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import Any, Protocol
+from collections.abc import Hashable, Iterator, MutableMapping
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from . import _memory
-
 
 _ALWAYS = 0, sys.maxsize
 
@@ -35,8 +34,8 @@ class Borrower(Protocol):
 
 
 class Pool:
-    _by_handle: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
-    _replacements: dict[Hashable, Any] = {}  # noqa: RUF012
+    _by_handle: ClassVar[MutableMapping[Hashable, Pool]] = weakref.WeakValueDictionary()
+    _replacements: ClassVar[dict[Hashable, Any]] = {}
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle

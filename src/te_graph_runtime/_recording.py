@@ -54,7 +54,7 @@ class Recording:
         # Outputs that are copied are no static tensors, and an export must stand alone.
         if previous and training and not (options.clone_outputs or options.keep_graph):
             link = _links.find(inputs, previous.record.outputs, self._flags[0])
-            self.feeder = link and previous
+            self.feeder = previous if link else None
         versions = list(map(_torch.version_of, inputs))
         with _rng.Rewinds([]).captured(traits.draws_random_numbers), _buffers_written_back(traits):
             result = run()
@@ -183,8 +183,8 @@ def _refuse_opaque_outputs(template: _trees.Template, traits: Traits) -> None:
     for leaf in template.leaves():
         if isinstance(leaf, _trees.Constant) and leaf.is_opaque and id(leaf.value) not in passed_in:
             raise CaptureError(
-                f"Its `{leaf.path}` is a {type(leaf.value).__name__}, which a replay cannot rebuild."
-                " Return tensors and constants in tuples, lists, dicts or dataclasses."
+                f"Its `{leaf.path}` is a {type(leaf.value).__name__}, which a replay cannot"
+                " rebuild. Return tensors and constants in tuples, lists, dicts or dataclasses."
             )
 
 

@@ -113,7 +113,7 @@ class _Probe(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs or {})
+        result = super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
         if isinstance(result, Tensor) or func.__name__ == "data_ptr":
             for value in (*args, *(kwargs or {}).values()):
                 if isinstance(value, cls) and hasattr(value, "uses"):

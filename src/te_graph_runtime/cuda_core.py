@@ -148,7 +148,7 @@ def add_if(definition: Any, flag: Tensor, *, after: Iterable[Any] = ()) -> Any:
 
 
 def add_switch(definition: Any, flag: Tensor, count: int, *, after: Iterable[Any] = ()) -> Any:
-    """Add a ``SwitchNode``, which runs ``branches[flag]``, or nothing if there is no such branch."""
+    """Add a ``SwitchNode``, which runs ``branches[flag]``, or nothing if it has no such branch."""
     condition = definition.create_condition()
     return _set_condition(definition, condition, flag, after).switch(condition, count)
 

@@ -68,7 +68,7 @@ def describe(
             can_walk = replay.record.options.keep_graph and (picture or _nodes.is_available())
             for one in _passes.passes_of(each, replay):
                 nodes = _nodes.read(one.graph.cuda) if can_walk else None
-                kernels = nodes and [node.name for node in nodes if node.kind == "kernel"]
+                kernels = Counter(node.name for node in nodes or () if node.kind == "kernel")
                 rows.append(
                     GraphInfo(
                         each.name,
@@ -80,7 +80,7 @@ def describe(
                         one.replays,
                         dict(each.stats.fallbacks) if one.kind == "forward" else {},
                         None if nodes is None else dict(Counter(node.kind for node in nodes)),
-                        None if kernels is None else dict(Counter(kernels).most_common()),
+                        None if nodes is None else dict(kernels.most_common()),
                     )
                 )
                 drawn.append((f"{each.name} {one.kind}", nodes))

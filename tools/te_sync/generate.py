@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import sys
 import textwrap
@@ -111,8 +112,6 @@ def _run(patch: Patch, module: Module) -> str:
 
 
 def _same_tree(old: Source, new: Source) -> bool:
-    # Walking stops at the first difference, which most patches make near the top of the file.
-    pairs = zip(old.tree.body, new.tree.body, strict=False)
-    return len(old.tree.body) == len(new.tree.body) and all(
-        ast.dump(left) == ast.dump(right) for left, right in pairs
-    )
+    # Comparing kinds of node first stops at an early difference, where a dump would not.
+    kinds = itertools.zip_longest(*(map(type, ast.walk(side.tree)) for side in (old, new)))
+    return all(a is b for a, b in kinds) and ast.dump(old.tree) == ast.dump(new.tree)

@@ -31,7 +31,7 @@ def matrix(project: Project, accept: bool) -> str:
         project.write({FINGERPRINTS: fingerprints.dumps(accepted)})
 
     cells = {version: _cells(accepted, pinned, column) for version, column in columns.items()}
-    table = tabulate({"patch": [patch.name for patch in patches], **cells}, "keys", "github")
+    table: str = tabulate({"patch": [patch.name for patch in patches], **cells}, "keys", "github")
     if failed:
         raise ConflictError("\n\n".join([table, *map(report.conflicts, failed)]))
     if any(CHANGED in column for column in cells.values()):

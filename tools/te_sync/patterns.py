@@ -35,6 +35,16 @@ def parse(pattern: str) -> ast.AST:
     return body[0].value if isinstance(body[0], ast.Expr) else body[0]
 
 
+@functools.cache
+def telling_word(pattern: str) -> str:
+    """Return a pattern's longest identifier, which any match must contain however it is spelled."""
+    nodes = list(ast.walk(parse(pattern)))
+    words = [n.id for n in nodes if isinstance(n, ast.Name) and not n.id.startswith(HOLE)]
+    return max(
+        [*words, *(n.attr for n in nodes if isinstance(n, ast.Attribute))], key=len, default=""
+    )
+
+
 def match(pattern: ast.AST, node: ast.AST) -> Holes | None:
     """Return what the holes bind if `node` has the pattern's structure, else None."""
     holes: Holes = {}
@@ -49,7 +59,7 @@ def canonical(node: Any, elide: Sequence[ast.AST] = ()) -> str:
         return ascii(node)
     if node in elide:
         return "$"
-    fields = (canonical(getattr(node, name, None), elide) for name in _fields(type(node)))
+    fields = (canonical(getattr(node, name, None), elide) for name in _fields(node))
     return f"{type(node).__name__}({','.join(fields)})"
 
 
@@ -73,9 +83,8 @@ def first_line(node: ast.AST) -> str:
     return ast.unparse(node).strip().partition("\n")[0]
 
 
-@functools.cache
-def _fields(kind: type[ast.AST]) -> tuple[str, ...]:
-    return tuple(name for name in kind._fields if name not in _IGNORED_FIELDS)
+def _fields(node: ast.AST) -> list[str]:
+    return [name for name in node._fields if name not in _IGNORED_FIELDS]
 
 
 def _is_prose(node: Any) -> bool:
@@ -104,14 +113,14 @@ def _same(pattern: Any, node: Any, holes: Holes) -> bool:
         return bound is node or canonical(bound) == canonical(node)
     if type(pattern) is not type(node):
         return False
-    for name in _fields(type(pattern)):
+    for name in _fields(pattern):
         wanted, found = getattr(pattern, name, None), getattr(node, name, None)
         if name == "orelse" and wanted == []:
             continue
         if isinstance(pattern, ast.Call) and name == "keywords":
             if any(map(_is_ellipsis, pattern.args)):
                 named = {keyword.arg for keyword in pattern.keywords}
-                found = [keyword for keyword in node.keywords if keyword.arg in named]
+                found = [keyword for keyword in found or () if keyword.arg in named]
         if not _same(wanted, found, holes):
             return False
     return True

@@ -29,7 +29,7 @@ def conflicts(generation: Generation) -> str:
     sections += [f"The generated graph.py is unusable: {text}" for text in generation.problems]
     advice = (
         "Nothing was written. Start with the first failure, as later ones may follow from it:\n"
-        "correct the patch at the line shown or, if upstream now does its job, give it absorbed().\n"
+        "correct the patch at that line or, if upstream now does its job, give it absorbed().\n"
         'See "Resolve a conflict" in UPSTREAM.md.'
     )
     return "\n\n".join(

@@ -24,13 +24,12 @@ class Match:
     holes: patterns.Holes
 
 
-def search(roots: Iterable[ast.AST], pattern: str) -> list[Match]:
+def search(source: Source, roots: Iterable[ast.AST], pattern: str) -> list[Match]:
     """Return every match at or below the roots, in source order."""
     wanted = patterns.parse(pattern)
     found = [
         (node.lineno, node.col_offset, Match((node,), holes))
-        for root in roots
-        for node in ast.walk(root)
+        for node in source.walk(roots, patterns.telling_word(pattern))
         if type(node) is type(wanted)
         and isinstance(node, (ast.stmt, ast.expr))
         and (holes := patterns.match(wanted, node)) is not None
@@ -59,8 +58,9 @@ class Selection:
         def lookup() -> list[Match] | None:
             if (outer := self.matches()) is None:
                 return None
-            found = search((node for match in outer for node in match.nodes), pattern)
-            return [m for m in found if containing is None or search(m.nodes, containing)]
+            source = self.module.source
+            found = search(source, (node for match in outer for node in match.nodes), pattern)
+            return [m for m in found if containing is None or search(source, m.nodes, containing)]
 
         line = self.module.journal.line()
         selection = Selection(self.module, lookup, pattern, self.scope_name, count, line)
@@ -68,8 +68,10 @@ class Selection:
         return selection
 
     def has(self, pattern: str) -> bool:
-        """Say whether the pattern occurs in this selection."""
-        return any(search(match.nodes, pattern) for match in self.matches() or ())
+        """Say whether the pattern occurs in this selection, for use in ``absorbed``."""
+        return any(
+            search(self.module.source, match.nodes, pattern) for match in self.matches() or ()
+        )
 
     def through(self, pattern: str) -> Selection:
         """Extend each statement to the next one in its block that is the pattern."""
@@ -82,7 +84,7 @@ class Selection:
                 first = source.path(match.nodes[0])[-1]
                 block = source.block(first)
                 rest = block[block.index(first) :]
-                ends = {source.path(end.nodes[0])[-1] for end in search(rest[1:], pattern)}
+                ends = {source.path(end.nodes[0])[-1] for end in search(source, rest[1:], pattern)}
                 if (last := next((i for i, s in enumerate(rest) if s in ends), None)) is not None:
                     runs.append(Match(tuple(rest[: last + 1]), match.holes))
             return runs

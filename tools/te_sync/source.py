@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -75,6 +77,20 @@ class Source:
         line = self._lines[node.lineno - 1]
         return line[: len(line) - len(line.lstrip())].decode()
 
+    def walk(self, roots: Iterable[ast.AST], word: str) -> Iterator[ast.AST]:
+        """Yield the nodes at or below the roots, skipping those whose lines lack `word`."""
+        wanted = word.encode()
+        hits = [number for number, line in enumerate(self._lines, 1) if wanted in line]
+        pending = list(roots)
+        while pending:
+            node = pending.pop()
+            if isinstance(node, (ast.stmt, ast.expr)) and not getattr(node, "decorator_list", None):
+                first_hit = bisect.bisect_left(hits, node.lineno)
+                if first_hit == bisect.bisect_right(hits, node.end_lineno or 0):
+                    continue
+            yield node
+            pending += ast.iter_child_nodes(node)
+
     def path(self, node: ast.AST) -> list[ast.stmt]:
         """Return the statements that hold a node, outermost first, ending with its own."""
         path: list[ast.stmt] = []
@@ -106,7 +122,7 @@ def _header(block: ast.stmt) -> str:
         return f"def {block.name}"
     if isinstance(block, ast.For):
         # Python versions disagree on the parentheses around a tuple target.
-        return f"for {first_line(block.target).strip('()')} in {first_line(block.iter)}"
+        return f"for {re.sub('[()]', '', first_line(block.target))} in {first_line(block.iter)}"
     if isinstance(block, (ast.If, ast.While)):
         return f"{type(block).__name__.lower()} {first_line(block.test)}"
     return type(block).__name__.lower()
