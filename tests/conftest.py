@@ -9,6 +9,15 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 
+# The tool's tests need its libraries and the package index. The runtime's need neither.
+HAS_TOOL = all(map(importlib.util.find_spec, ("libcst", "git", "pyflakes")))
+collect_ignore = [] if HAS_TOOL else ["tooling"]
+
+
+def pytest_report_header():
+    graphs = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU stand-in"
+    return f"torch {torch.__version__} on {graphs}" + "; the tool is not installed" * (not HAS_TOOL)
+
 
 def pytest_configure(config):
     if not (ROOT / "src/te_graph_runtime/graph.py").exists():
@@ -33,3 +42,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    from tooling.checkouts import Checkout
+
+    return Checkout(tmp_path / "project")

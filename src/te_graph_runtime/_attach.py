@@ -46,7 +46,7 @@ def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
 
 
 def detach(module: nn.Module) -> GraphedCallable:
-    """Take every attribute of ours off a graphed module, and return its callable with its graphs."""
+    """Take our attributes off a graphed module, and return its callable, which keeps its graphs."""
     graphed: GraphedCallable = vars(module)["forward"]
     graphed.uninstall = None
     _revert_all(vars(module))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -229,5 +230,9 @@ class Selection:
 
 def _changes_nothing(source: Source, splice: Splice) -> bool:
     """Say whether a splice only respells the code that it replaces."""
-    old, new = source.read(splice.start, splice.end), splice.text
-    return old.replace("'", '"').split() == new.replace("'", '"').split()
+    texts = source.read(splice.start, splice.end), splice.text
+    try:
+        old, new = (ast.dump(ast.parse(textwrap.dedent(text))) for text in texts)
+    except SyntaxError:  # Not whole statements, so only the text can tell.
+        old, new = texts
+    return old == new

@@ -14,7 +14,7 @@ from . import api, fingerprints, index, markdown, report, seal, series
 from .errors import ConflictError, SyncError
 from .generate import Generation, generate
 from .lock import Lock, sha256
-from .project import API, FINGERPRINTS, GRAPH, LOCK, MANUAL, Project
+from .project import API, FINGERPRINTS, GRAPH, LICENCE, LOCK, MANUAL, Project
 from .upstream import Upstream
 
 _TABLE = re.compile(r"(?s)(?<=<!-- patches -->\n).*?(?=<!-- /patches -->)")
@@ -62,14 +62,17 @@ def sync(project: Project, upstream: Upstream, *, accept: bool, force: bool, dry
 
 def check(project: Project) -> str:
     generation = generated(project, project.pinned_upstream())
-    if outdated := project.outdated(_files(project, generation)):
+    # A fresh clone has neither of these. The lock's hash stands in for them.
+    absent = {path for path in (GRAPH, LICENCE) if project.read(path) is None}
+    if outdated := [p for p in project.outdated(_files(project, generation)) if p not in absent]:
         states = (f"  {path} is {_state(project, path)}" for path in outdated)
         raise ConflictError(
             "The lock, the patches and the generated files disagree:\n"
             + "\n".join(states)
             + "\nRun `python tools/sync.py` and commit the result."
         )
-    return f"Up to date with {generation.upstream.pin}."
+    hint = " Run `python tools/sync.py` to generate the runtime." if absent else ""
+    return f"Up to date with {generation.upstream.pin}.{hint}"
 
 
 @contextlib.contextmanager

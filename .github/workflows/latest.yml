@@ -1,0 +1,25 @@
+name: Latest TE
+
+on:
+  schedule:
+    - cron: "17 5 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  rebase:
+    runs-on: ubuntu-latest
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install --editable '.[dev]'
+      - run: python tools/sync.py --te latest
+      - run: python tools/sync.py --review HEAD >> "$GITHUB_STEP_SUMMARY"
+      - run: PYTHONPATH=src python -m pytest -q --numprocesses auto --ignore tests/tooling

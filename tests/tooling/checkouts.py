@@ -1,0 +1,99 @@
+"""Scratch copies of this project, and TE repositories built from real wheels."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import git
+
+from te_sync import index
+from te_sync.upstream import GRAPH_PATH
+
+ROOT = Path(__file__).parent.parent.parent
+GRAPH = "src/te_graph_runtime/graph.py"
+_AUTHOR = git.Actor("test", "test@example.invalid")
+
+
+def run(*command, status=0, cwd=None, **variables):
+    """Run a command, check its exit status, and return all that it printed."""
+    environment = {**os.environ, "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "1", **variables}
+    result = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    output = result.stdout + result.stderr
+    assert status is None or result.returncode == status, output
+    return output
+
+
+class Checkout:
+    def __init__(self, root):
+        self.root = root
+        clutter = shutil.ignore_patterns("__pycache__", "tooling")
+        for folder in ("benchmarks", "patches", "src", "tests", "tools"):
+            shutil.copytree(ROOT / folder, root / folder, ignore=clutter)
+        for file in (".gitignore", "README.md", "UPSTREAM.md", "pyproject.toml", "upstream.lock"):
+            shutil.copy(ROOT / file, root)
+
+    def __truediv__(self, path):
+        return self.root / path
+
+    def sync(self, *arguments, status=0, **variables):
+        """Run the real command. If it fails, it must be brief and leave the tree as it was."""
+        before = self.snapshot()
+        output = run(sys.executable, self / "tools/sync.py", *arguments, status=status, **variables)
+        assert "Traceback" not in output
+        assert status == 0 or self.snapshot() == before
+        return output
+
+    def snapshot(self):
+        files = (path for path in self.root.rglob("*") if ".git" not in path.parts)
+        return {path: path.read_bytes() for path in files if path.is_file()}
+
+    def edit(self, path, old, new):
+        (self / path).write_text(replaced((self / path).read_text(), old, new))
+
+    def add_patch(self, name, body):
+        header = '"""A test.\n\nUpstream: no\nTest: none\n"""\n'
+        (self / f"patches/{name}.py").write_text(f"{header}def apply(module):\n    {body}\n")
+        with (self / "patches/series").open("a") as series:
+            series.write(f"{name}.py\n")
+
+    def commit(self):
+        return commit_all(self.root)
+
+    def pytest(self, *arguments, status=0):
+        command = sys.executable, "-m", "pytest", "-q", "-rA", "-p", "no:cacheprovider"
+        return run(*command, *arguments, status=status, cwd=self.root, PYTHONPATH="src")
+
+
+def replaced(text, old, new):
+    assert old in text
+    return text.replace(old, new)
+
+
+def commit_all(root):
+    with git.Repo.init(root) as repo:
+        repo.git.add("--all")
+        return repo.index.commit("Test", author=_AUTHOR, committer=_AUTHOR).hexsha
+
+
+def wheel(version):
+    index.fetch(version)
+    return zipfile.ZipFile(index.wheel_path(version))
+
+
+def te_commit(root, version, change=lambda text: text):
+    """Commit a release's files, optionally with graph.py changed, to a repository at `root`."""
+    release = index.fetch(version)
+    files = {
+        GRAPH_PATH: change(release.source),
+        "LICENSE": release.licence,
+        "build_tools/VERSION.txt": version,
+    }
+    for path, text in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(text.encode())
+    return commit_all(root)

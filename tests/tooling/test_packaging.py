@@ -1,0 +1,78 @@
+"""Every way to install gets the generated runtime, from a tree that does not hold it."""
+
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from te_sync import index
+from te_sync.project import LICENCE, Project
+from te_sync.upstream import OVERRIDE_VARIABLE
+from tooling.checkouts import GRAPH, ROOT, run, te_commit
+
+PIP = sys.executable, "-m", "pip"
+
+
+@pytest.fixture
+def clone(checkout):
+    for path in (GRAPH, LICENCE):
+        (checkout / path).unlink()
+    return checkout
+
+
+def assert_whole(wheel):
+    files = zipfile.ZipFile(wheel)
+    assert wheel.name.endswith("-py3-none-any.whl")
+    assert files.read("te_graph_runtime/graph.py") == (ROOT / GRAPH).read_bytes()
+    assert b"Apache License" in files.read(f"te_graph_runtime/{LICENCE.name}")
+    metadata = next(files.read(name).decode() for name in files.namelist() if "METADATA" in name)
+    needs = [
+        line for line in metadata.splitlines() if "Requires-Dist" in line and "extra" not in line
+    ]
+    assert needs == ["Requires-Dist: torch>=2.8"]
+
+
+def test_an_sdist_ships_the_file_and_builds_a_wheel_without_the_tool(clone, tmp_path):
+    output = run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone.root)
+    with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
+        assert any(name.endswith(GRAPH) for name in sdist.getnames())
+    assert "libcst" not in output.partition("Building wheel")[2]
+    assert_whole(next(tmp_path.glob("dist/*.whl")))
+
+
+def test_an_editable_install(clone, tmp_path):
+    run(*PIP, "install", "--no-deps", "--target", tmp_path / "site", "-e", clone.root)
+    assert Project(clone.root).is_fresh() and not (tmp_path / "site/te_graph_runtime").exists()
+
+
+def test_an_install_from_git_with_a_git_pin(checkout, tmp_path):
+    commit = te_commit(tmp_path / "te", "2.21.0")
+    checkout.sync("--repo", tmp_path / "te", "--te", commit)
+    checkout.commit()
+    cold = {index.CACHE_VARIABLE: str(tmp_path / "cache")}
+    url = f"git+{checkout.root.as_uri()}"
+    run(*PIP, "install", "--no-deps", "--no-cache-dir", "--target", tmp_path / "site", url, **cold)
+    assert (tmp_path / "site/te_graph_runtime/graph.py").read_text() == (
+        checkout / GRAPH
+    ).read_text()
+
+
+def test_without_isolation_a_path_names_the_upstream(clone, tmp_path):
+    build = *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone.root
+    pinned = Project(clone.root).pinned_upstream().pin.version
+    other = "2.21.0" if pinned != "2.21.0" else "2.16.0"
+    index.fetch(other)
+    zipfile.ZipFile(index.wheel_path(other)).extractall(tmp_path / "site")
+    assert f"(installed: {other}" in run(*build, status=1, PYTHONPATH=str(tmp_path / "site"))
+    wrong, right = ({OVERRIDE_VARIABLE: str(index.wheel_path(v))} for v in (other, pinned))
+    assert "but upstream.lock pins" in run(*build, status=1, **wrong)
+    run(*build, **right)
+    assert_whole(next(tmp_path.glob("*.whl")))
+
+
+def test_a_build_refuses_patches_that_the_lock_does_not_know(clone, tmp_path):
+    clone.edit("patches/always_warm_up.py", "max($_, 1)", "max($_, 2)")
+    wheel = index.wheel_path(Project(clone.root).pinned_upstream().pin.version)
+    build = *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone.root
+    assert "Run `python tools/sync.py`" in run(*build, status=1, **{OVERRIDE_VARIABLE: str(wheel)})

@@ -1,0 +1,79 @@
+"""Every patch earns its place, and the series works on every release."""
+
+import ast
+import functools
+import re
+
+import pytest
+
+from te_sync import api, index, sync
+from te_sync.project import API, Project
+from tooling.checkouts import GRAPH, ROOT, wheel
+
+PROJECT = Project(ROOT)
+PATCHES = PROJECT.patches()
+# These start other processes or frameworks, and do not depend on the upstream.
+SLOW = ("distributed", "docs", "examples", "huggingface", "megatron")
+
+
+@functools.cache
+def generation():
+    return sync.generated(PROJECT, index.fetch("2.16.0"))
+
+
+@pytest.mark.parametrize("count", range(len(PATCHES) + 1), ids=["none", *(p.name for p in PATCHES)])
+def test_a_patchs_test_fails_before_it_and_passes_after(checkout, count):
+    graph = generation().graph(count)
+    (checkout / GRAPH).write_text(graph)
+    (checkout / API).write_text(api.render(graph, generation().upstream.pin, []))
+    expected = {patch.test: "FAILED" for patch in PATCHES[count : count + 1]}
+    expected |= {patch.test: "PASSED" for patch in PATCHES[:count][-1:]}
+    outcomes = re.findall(
+        r"(?m)^(PASSED|FAILED) ([\w/.:]+)", checkout.pytest(*expected, status=None)
+    )
+    assert {test: outcome for outcome, test in outcomes} == expected
+
+
+@pytest.mark.parametrize("version", index.SUPPORTED)
+def test_the_runtimes_tests_pass_on_each_release(checkout, version):
+    source = index.fetch(version).source
+    earlier = index.SUPPORTED[: index.SUPPORTED.index(version)]
+    if twins := [other for other in earlier if index.fetch(other).source == source]:
+        assert generated_code(version) == generated_code(twins[0])
+        return
+    checkout.sync("--te", version)
+    assert " passed" in checkout.pytest(*(f"--ignore=tests/test_{name}.py" for name in SLOW))
+
+
+@functools.cache
+def generated_code(version):
+    return sync.generated(PROJECT, index.fetch(version)).outcomes[-1].after
+
+
+@pytest.mark.parametrize("version", ["2.14.0", *index.SUPPORTED])
+def test_the_adapters_names_are_in_each_wheel(version):
+    files = wheel(version)
+
+    def source(module):
+        stem = "transformer_engine/" + module.replace(".", "/")
+        names = {f"{stem}.py", f"{stem}/__init__.py"} & set(files.namelist())
+        return files.read(names.pop()).decode() if names else ""
+
+    package = ROOT / "src/te_graph_runtime"
+    adapter = ast.parse((package / "_te.py").read_text())
+    for call in ast.walk(adapter):
+        if isinstance(call, ast.Call) and getattr(call.func, "id", "") == "_take":
+            module, name = (argument.value for argument in call.args[:2])
+            is_absent = call.keywords and not source(module)
+            assert is_absent or re.search(
+                rf"(def |class |import .*|^){name}\b", source(module), re.M
+            )
+    used = "".join(
+        (package / name).read_text() for name in ("_te.py", "_quantization.py", "graph.py")
+    )
+    methods = re.findall(r'(?:_manager|FP8GlobalStateManager)\.(\w+)\(|"(is_\w+_available)"', used)
+    assert len(methods) > 10
+    for method in map("".join, methods):
+        assert f"def {method}(" in source("pytorch.quantization")
+    for attribute in ("wgrad_accumulation_and_reduce_hooks", "wgrad_store", "fp8_meta"):
+        assert f"self.{attribute}" in source("pytorch.module.base")
