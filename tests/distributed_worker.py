@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 if not torch.cuda.is_available():
     import cpu_graphs
@@ -57,6 +58,19 @@ def ddp():
         close(*(train(each, DistributedDataParallel.no_sync) for each in (outer, wrap(twin))))
         close(model.state_dict(), twin.state_dict())
         assert handle.stats.replays == 18
+    ddp_around_a_reentrant_checkpoint()
+
+
+def ddp_around_a_reentrant_checkpoint():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x.requires_grad_(), use_reentrant=True)
+
+    models = [Checkpointed(each[1]) for each in build()]
+    te_graph_runtime.make_graphed_callables(
+        models[0][0], (randn(grad=True),), direct_param_grads=True
+    )
+    close(*(train(DistributedDataParallel(m), DistributedDataParallel.no_sync) for m in models))
 
 
 @contextlib.contextmanager

@@ -188,3 +188,19 @@ OUTSIDE = randn(grad=True) * 2
 def test_bad_calls_name_the_cause(modules, samples, options, error, message):
     with pytest.raises(error, match=message):
         make_graphed_callables(modules(), samples(), **options)
+
+
+def test_a_graph_for_each_mode():
+    models = pair(Block(0.5), on_fallback="error")
+    make_graphed_callables(models[0].eval(), (randn(),), on_fallback="error")
+    with torch.no_grad():
+        both([model.eval() for model in models], lambda model: model(randn()))
+    both([model.train() for model in models], step)
+    assert models[0].stats.replays == 2
+
+
+def test_errors_of_torch_and_upstream_get_a_hint():
+    with pytest.raises(RuntimeError, match="use inplace=False"):
+        pair(nn.ReLU(inplace=True))
+    with pytest.raises(RuntimeError, match="allow_unused_input=True"):
+        pair(Lambda(lambda layer, x: layer.weight * 2))

@@ -33,7 +33,7 @@ def test_the_table_and_its_data(capsys):
 
 
 def test_a_handle_has_a_row_for_each_shape():
-    block = Block().eval()
+    block = Block().eval().requires_grad_(False)
     handle = graph_layers([block], lambda: block(randn(2, 8)), lambda: block(randn(5, 8)))
     assert [row.inputs["x"] for row in describe(handle)] == ["float32[5, 8]", "float32[2, 8]"]
 

@@ -30,7 +30,13 @@ def replace_data(model):
         parameter.grad.data = parameter.grad.data / 2
 
 
+def alias(model):
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad.detach()
+
+
 BETWEEN_STEPS = {
+    "alias": alias,
     "nothing": lambda model: None,
     "to none": lambda model: model.zero_grad(),
     "to zero": lambda model: model.zero_grad(set_to_none=False),
@@ -38,7 +44,10 @@ BETWEEN_STEPS = {
     "replace": replace_one,
     "replace data": replace_data,
     "clip": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
-    "inference": lambda model: torch.no_grad()(model)(randn()).clone(),
+    "inference": lambda model: (
+        torch.inference_mode()(model)(randn()).clone(),
+        model.zero_grad(False),
+    ),
 }
 
 

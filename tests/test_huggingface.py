@@ -122,3 +122,24 @@ def test_checkpointing_inside_the_graphs_lowers_memory():
             return describe(handle)[0].pool_bytes
 
     assert pool_bytes(True) < 0.35 * pool_bytes(False)
+
+
+def test_a_disabled_adapter_is_noticed():
+    model, layers_of = lora()
+    twin, batch = copy.deepcopy(model.to(DEVICE).train()), batch_for(model)
+    handle = graph_layers(layers_of(model), lambda: model(**batch), on_fallback="silent")
+    with torch.no_grad(), model.disable_adapter(), twin.disable_adapter():
+        torch.testing.assert_close(model(**batch).logits, twin(**batch).logits)
+    model(**batch).loss.backward()
+    assert (handle.stats.replays, handle.stats.fallbacks) == (2, {"attribute": 2})
+
+
+def test_outputs_that_hooks_collect_inside_a_layer_fall_back_and_others_replay():
+    model, layers_of = llama()
+    model.to(DEVICE).train().set_attn_implementation("eager")
+    batch, asking = batch_for(model), {"output_attentions": True}
+    runs = (lambda extra=extra: model(**batch, **extra) for extra in ({}, asking))
+    handle = graph_layers(layers_of(model), *runs, on_fallback="silent")
+    assert len(model(**batch, **asking).attentions) == 2
+    model(**batch).loss.backward()
+    assert (handle.stats.replays, handle.stats.fallbacks.total()) == (2, 2)

@@ -112,3 +112,42 @@ def test_bad_calls_name_the_cause():
     with pytest.raises(RuntimeError, match="take the backward out"):
         graph_layers(model.layers, lambda: run().sum().backward())
     assert not any(layer._forward_pre_hooks or layer._forward_hooks for layer in model.layers)
+
+
+def test_layers_in_eval_mode_train_too():
+    models = twins()
+    for each in models:
+        each.layers[0].eval()
+    handle = graph_layers(models[0].layers, lambda: models[0](randn()), on_fallback="error")
+    both(models, step)
+    assert handle.stats.replays == 4
+
+
+def test_a_run_in_the_other_mode_leaves_every_flag_as_it_was():
+    model, twin = twins()
+
+    def evaluate(each, x):
+        with torch.no_grad():
+            y = each.eval()(x).clone()
+        each.train().layers[1].dropout.eval()
+        return y
+
+    evaluate(twin, randn())
+    runs = lambda: evaluate(model, randn()), lambda: model(randn())
+    handle = graph_layers(model.layers, *runs, on_fallback="error")
+    both((model, twin), lambda each: (step(each), evaluate(each, randn())))
+    assert handle.stats.replays == 8
+
+
+def test_shapes_that_the_first_layers_cannot_tell_apart():
+    def forward(model, rows):
+        return model[1](model[0](randn(grad=True)).mean(0) + randn(rows, 8))
+
+    model = nn.ModuleList([Block(), Block()])
+    twin = copy.deepcopy(model)
+    handle = graph_layers(
+        model, lambda: forward(model, 2), lambda: forward(model, 6), on_fallback="error"
+    )
+    for rows in (2, 6, 2):
+        both((model, twin), lambda each, rows=rows: forward(each, rows).square().sum().backward())
+    assert [len(graphed.replays) for graphed in handle] == [1, 2]

@@ -229,3 +229,52 @@ def test_backwards_out_of_order_raise():
     first.backward()
     with pytest.raises(ReplayError, match=r"Block\[1\]: Block\[0\], which shares its memory pool"):
         second.backward()
+
+
+class Tunable(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.activation = linear(), torch.tanh
+        self._is_on, self.scales = True, {"a": 2.0}
+
+    def forward(self, x):
+        return self.activation(self.linear(x)) * self.gain * self.scales["a"] * self._is_on
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("_is_on", lambda model: setattr(model, "_is_on", False)),
+        ("scales", lambda model: model.scales.update(a=3.0)),
+        ("activation", lambda model: setattr(model, "activation", torch.sin)),
+        ("gain", lambda model: setattr(model, "gain", 2.0)),
+        ("linear.forward", lambda m: setattr(m.linear, "forward", lambda x: x @ m.linear.weight)),
+    ],
+)
+def test_settings_of_any_kind(name, change):
+    models = pair(Tunable())
+    for model in models:
+        model.note, model.scales = "An attribute that hides nothing is harmless.", {"a": 2.0}
+    both(models, step)
+    for model in models:
+        change(model)
+    falls_back(models, "attribute", f"`{name}` was")
+
+
+def test_a_global_hook():
+    models = pair()
+    with nn.modules.module.register_module_forward_hook(lambda module, args, output: output * 2):
+        falls_back(models, "hook", "hooks of all modules")
+    both(models, step)
+    assert models[0].stats.replays == 1
+
+
+def test_an_optimizer_step_between_forward_and_backward_raises_as_in_eager():
+    for model in pair():
+        step(model)
+        loss = model(randn(grad=True)).sum()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

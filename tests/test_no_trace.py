@@ -1,13 +1,20 @@
 """Warm-up and capture leave the model as they found it."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch import nn
 
 from support import DEVICE, Block, Lambda, both, close, linear, pair, randn, step
-from te_graph_runtime import CaptureError, make_graphed_callables
+from te_graph_runtime import (
+    CaptureError,
+    FallbackWarning,
+    ReplayError,
+    graph_layers,
+    make_graphed_callables,
+)
 
 
 def test_buffers_keep_their_values_and_addresses():
@@ -40,7 +47,7 @@ def test_a_buffer_that_the_forward_assigns_advances_with_each_replay():
 def test_a_buffer_that_grows_is_refused():
     module = Averaging(lambda old, new: torch.cat([old, new]))
     mean = module.mean
-    with pytest.raises(CaptureError, match="replaces its buffer `mean`"):
+    with pytest.raises(CaptureError, match="carries `mean`"):
         pair(module)
     assert module.mean is mean
 
@@ -115,3 +122,106 @@ def test_classes_are_left_alone():
 
     make_graphed_callables((Base(), Derived()), ((randn(),), (randn(grad=True),)))
     assert "__call__" not in vars(Base) and "__call__" not in vars(Derived)
+
+
+class Stateful(nn.Module):
+    def __init__(self, write, start=lambda: randn(8)):
+        super().__init__()
+        self.linear, self.state, self.is_ready, self._write = linear(), start(), False, write
+
+    def forward(self, x):
+        self._write(self, x)
+        return self.linear(x) * self.state
+
+
+def assign(module, x):
+    module.state = 0.5 * (1 if module.state is None else module.state) + x.detach().mean(0)
+
+
+def assign_data(module, x):
+    module.state.data = 0.5 * module.state + x.detach().mean(0)
+
+
+def in_place(module, x):
+    module.state.data.lerp_(x.detach().mean(0), 0.5)
+
+
+def fill_once(module, x):
+    if not module.is_ready:
+        module.state.fill_(3)
+        module.is_ready = True
+
+
+def cache(module, x):
+    if module.state is None or len(module.state) != len(x):
+        module.state = torch.full_like(x, len(x), requires_grad=False)
+
+
+def frozen_parameter():
+    return nn.Parameter(randn(8), requires_grad=False)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [assign],
+        [assign_data],
+        [in_place],
+        [in_place, frozen_parameter],
+        [fill_once],
+        [cache, lambda: None],
+        [lambda *_: None, lambda: randn(1, 8).expand(4, 8)],
+    ],
+)
+@pytest.mark.parametrize("iterations", [1, 3])
+def test_state_that_the_forward_keeps_follows_eager(arguments, iterations):
+    models = pair(Stateful(*arguments), on_fallback="error", num_warmup_iters=iterations)
+    for _ in range(3):
+        both(models, lambda model: (step(model), model.state))
+
+
+def test_watching_a_run_does_not_undo_half_of_a_one_time_set_up():
+    model = nn.Sequential(Stateful(fill_once), Stateful(fill_once))
+    twin = copy.deepcopy(model)
+    graph_layers([model[1]], lambda: model(randn()), on_fallback="error")
+    both((model, twin), step)
+
+
+def test_a_cache_that_an_eager_call_replaces_is_noticed():
+    models = pair(Stateful(cache, lambda: None), on_fallback="silent")
+    both(models, lambda model: (step(model, randn(2, 8)), step(model)))
+    assert models[0].stats.fallbacks == {"shape": 1, "attribute": 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([assign, lambda: None], "carries `state`"), ([assign_data, frozen_parameter], "new memory")],
+)
+def test_state_that_no_graph_can_carry_is_refused(arguments, message):
+    with pytest.raises(CaptureError, match=message):
+        pair(Stateful(*arguments))
+
+
+@pytest.mark.parametrize("start", [lambda: None, lambda: randn(8)])
+def test_a_loss_stored_on_the_module_has_its_value_but_refuses_a_gradient(start):
+    def store(module, x):
+        module.state = module.linear(x).square().mean(0)
+
+    models = pair(Stateful(store, start), on_fallback="error")
+    both(models, lambda model: (step(model), model.state))
+    with pytest.raises(ReplayError, match="flow through `state`"):
+        (models[0](randn()).sum() + models[0].state.sum()).backward()
+
+
+def test_random_numbers_from_the_host_are_reported():
+    with pytest.warns(FallbackWarning, match="random numbers on the CPU"):
+        pair(Lambda(lambda layer, x: layer(x) * random.random()))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x, d: d["seen"].append(x), lambda x, d: d.update(y=x * 2)]
+)
+def test_a_forward_that_changes_its_arguments_is_refused(change):
+    module = Lambda(lambda layer, x, batch: change(x, batch) or layer(x))
+    with pytest.raises(CaptureError, match=r"changes its argument `args\[1\]\["):
+        pair(module, (randn(), {"seen": [], "y": randn()}))

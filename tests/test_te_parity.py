@@ -119,7 +119,7 @@ def test_modules_and_recipes(kind, recipe):
     assert_identical((eager, ours, direct), LAYERS[kind], recipe, accumulate=True)
 
 
-@pytest.mark.parametrize("recipe", RECIPES[1:])
+@pytest.mark.parametrize("recipe", RECIPES[1:] or [None])
 @pytest.mark.parametrize("kind", ["linear", "transformer"])
 def test_weight_caching(kind, recipe):
     assert_identical((theirs, ours, direct, eager), LAYERS[kind], recipe, caching=True)

@@ -64,4 +64,4 @@ class Admission:
 
     def _is_dead_end(self, tensor: Tensor) -> bool:
         """Say whether both graphs are for inference: any backward through them will raise."""
-        return not self._record.training and _autograd.is_from_inference_graph(tensor)
+        return self._record.is_for_inference and _autograd.is_from_inference_graph(tensor)

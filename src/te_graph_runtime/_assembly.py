@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from . import _attach, _te, _wgrad
+from . import _attach, _policy, _te, _wgrad
 from ._callable import GraphedCallable
 from ._quantization import Quantization
 from ._record import Record, Wgrad
 from ._replay import Replay
-from .errors import CaptureError
+from .errors import CaptureError, Mismatch
 
 if TYPE_CHECKING:
     from ._capture import Capture
@@ -35,6 +35,10 @@ def assemble(
     for entry, recording in sorted(capture.recordings.items()):
         record, module = recording.record, capture.modules[capture.layers[entry]]
         record.horizon = record.forward.pool.clock
+        traits = capture.traits[entry]
+        if traits.draws_on_the_host and traits.entry == entry:
+            baked = Mismatch("host_random", "it draws random numbers on the CPU")
+            _policy.report(options.policy, record.name, baked, "Every replay repeats one draw")
         ran = visited.get(entry, ())
         if any(isinstance(child, _te.MODULE_TYPES) for child in ran):
             register = functools.partial(register_fp8, module, ran)

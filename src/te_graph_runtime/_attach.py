@@ -28,6 +28,11 @@ def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
     module = graphed.module
     if isinstance(module, Function):
         return graphed
+    if "forward" in vars(module).get(_RECEIPT, ()) and graphed.replays:
+        # Graphs of the other mode stay.
+        earlier, mode = getattr(module.forward, "replays", []), module.training
+        graphed.replays += [replay for replay in earlier if replay.training != mode]
+        earlier[:] = [replay for replay in earlier if replay.training == mode]
     remove(module)
     ours = {"forward": graphed, "backward_dw": graphed.backward_dw, **extra}
     # A module's own `reset` or `stats` stays; ours are then only on `module.forward`.

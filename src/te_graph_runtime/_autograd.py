@@ -28,7 +28,7 @@ class Call:
     #: Whether a later graph has already written into this one's gradient buffers.
     has_received = False
     rng_position = (0, 0)
-    output_versions: Sequence[int] = ()
+    saved_versions: Sequence[int] = ()
     #: For inputs that are another replay's output: that call, the output's index and the tensor.
     sources: Mapping[int, tuple[Call, int, Tensor]] = {}
 
@@ -55,4 +55,4 @@ Node: Any = _torch.node_type(Graphed)
 
 def is_from_inference_graph(tensor: Tensor) -> bool:
     node: Any = tensor.grad_fn
-    return type(node) is Node and not node.call.replay.training
+    return type(node) is Node and node.call.replay.is_for_inference

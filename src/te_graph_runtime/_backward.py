@@ -42,9 +42,8 @@ class BackwardReplay:
         backward, options = record.backward, record.options
         self._graph, self._pool = backward.graph, backward.graph.pool
         self._grad_outputs = [(i, g) for i, g in enumerate(backward.grad_outputs) if g is not None]
-        self._saved_outputs = (
-            [] if options.clone_outputs else [record.outputs[i] for i in record.saved_outputs]
-        )
+        outputs = [] if options.clone_outputs else [record.outputs[i] for i in record.saved_outputs]
+        self._saved = [*outputs, *record.saved_parameters]
         self.rewinds = backward.rewinds if backward.rewinds.spares else None
         self.aliased_parameters = tuple(parameter for parameter, _ in backward.aliased)
         #: The node's inputs after the tensors of the call, in the order of their gradients.
@@ -62,8 +61,8 @@ class BackwardReplay:
     def expect(self, call: Call) -> None:
         """Note that the pool now holds this call's activations."""
         call.overwritten_by = None
-        if self._saved_outputs:
-            call.output_versions = list(map(_torch.version_of, self._saved_outputs))
+        if self._saved:
+            call.saved_versions = list(map(_torch.version_of, self._saved))
         self._pool.hold(self._key, call, self._record.forward.time, self._end)
 
     def run(
@@ -146,11 +145,12 @@ class BackwardReplay:
             )
         if call.overwritten_by is not None:
             raise _overwritten(call)
-        if self._saved_outputs:
-            if list(map(_torch.version_of, self._saved_outputs)) != call.output_versions:
+        if self._saved:
+            if list(map(_torch.version_of, self._saved)) != call.saved_versions:
                 raise ReplayError(
-                    f"{name}: an output that the backward reads was modified by an inplace"
-                    " operation. Use an out-of-place one, or capture with clone_outputs=True."
+                    f"{name}: a parameter or an output that the backward reads was modified by an"
+                    " inplace operation after the forward. Step the optimizer after the backward;"
+                    " to change outputs in place, capture with clone_outputs=True."
                 )
         if call.is_direct and self.direct is not None and not self.direct.is_unobserved():
             raise ReplayError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,15 +47,16 @@ def capture_layers(
                 stack.enter_context(_attach.temporarily(layer, {"forward": forward}))
         seen = {layers[s.layer]: s.parameters for bucket in buckets for s in bucket}
         stack.enter_context(_fsdp.staged(seen))
-        if len(buckets) > 1 and _device.available():
-            pool = Pool.of(options.get("pool") or torch.cuda.graph_pool_handle())
-            options = {**options, "pool": pool.handle}
-            stack.enter_context(pool.lending_everything())
 
         parts: dict[nn.Module, list[GraphedCallable]] = {layer: [] for layer in layers}
-        for bucket in buckets:
-            for layer in dict.fromkeys(_capture_bucket(capture, layers, bucket, options)):
-                parts[layer].append(_attach.detach(layer))
+        pool = options.pop("pool", None)
+        for variants in _segments(buckets):
+            with _sharing(pool, len(variants)) as handle:
+                for bucket in variants:
+                    modules = _capture_bucket(capture, layers, bucket, options | {"pool": handle})
+                    for layer in dict.fromkeys(modules):
+                        parts[layer].append(_attach.detach(layer))
+            pool = None
         merged = [
             _merged(layer, _arguments.name_of(layer, i, len(layers)), parts[layer], adapter, policy)
             for i, (layer, adapter) in enumerate(zip(layers, adapters, strict=True))
@@ -84,7 +86,7 @@ def _checked(given: Any, runs: Sequence[Any], options: dict[str, Any]) -> list[n
 def _buckets(
     layers: Sequence[nn.Module], watcher: Watcher, runs: Sequence[Callable[[], Any]]
 ) -> list[list[Sighting]]:
-    """Return the distinct runs, largest first, so that the others fit into its memory."""
+    """Return the distinct runs."""
     distinct = {
         tuple(s.key for s in bucket): bucket for bucket in map(watcher.watch, runs) if bucket
     }
@@ -92,7 +94,39 @@ def _buckets(
     for index in sorted(set(range(len(layers))) - called):
         name = _arguments.name_of(layers[index], index, len(layers))
         raise ValueError(f"No run called {name}. Leave it out of `layers`, or add a run that does.")
-    return sorted(distinct.values(), key=lambda bucket: -sum(s.size for s in bucket))
+    return list(distinct.values())
+
+
+def _segments(buckets: list[list[Sighting]]) -> list[list[list[Sighting]]]:
+    """Split the layers into stretches, each with its distinct variants, the largest first.
+
+    A call picks its graph by its own arguments. Where the early layers cannot tell two runs apart,
+    as an encoder cannot tell two target lengths, their graphs must stay valid beside either.
+    """
+    spans = [slice(None)]
+    if len({tuple(s.layer for s in bucket) for bucket in buckets}) == 1:
+        keys = ([sighting.key for sighting in column] for column in zip(*buckets, strict=True))
+        groups = itertools.groupby(list(map(column.index, column)) for column in keys)
+        ends = itertools.accumulate(len(list(group)) for _, group in groups)
+        spans = list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
+    return [
+        sorted(
+            {tuple(s.key for s in bucket[span]): bucket[span] for bucket in buckets}.values(),
+            key=lambda variant: -sum(sighting.size for sighting in variant),
+        )
+        for span in spans
+    ]
+
+
+@contextlib.contextmanager
+def _sharing(handle: Any, variants: int) -> Iterator[Any]:
+    """Yield the pool for a stretch. Its smaller variants then fit into the memory of the first."""
+    if variants == 1 or not _device.available():
+        yield handle
+        return
+    pool = Pool.of(handle or torch.cuda.graph_pool_handle())
+    with pool.lending_everything():
+        yield pool.handle
 
 
 def _capture_bucket(
@@ -112,6 +146,7 @@ def _capture_bucket(
     chosen = {
         name: value for name, value in observed.items() if _DEPRECATED.get(name) not in options
     }
+    chosen["allow_unused_input"] = True
     for name, value in options.items():
         is_per_module = name in _PER_MODULE and isinstance(value, (list, tuple))
         chosen[name] = (
@@ -124,9 +159,11 @@ def _capture_bucket(
             enabled = dtype is not None
             stack.enter_context(torch.autocast(_device.TYPE, dtype, enabled, cache_enabled=False))
         for module, sighting in zip(modules, bucket, strict=True):
-            if module.training != sighting.training:  # The run switched modes itself.
-                stack.callback(module.train, module.training)
-                module.train(sighting.training)
+            for child, mode in zip(module.modules(), sighting.modes, strict=True):
+                stack.callback(setattr, child, "training", child.training)
+                child.training = mode  # The run may have switched modes itself.
+        token = _options.needs_backward.set(any(s.needs_backward or s.modes[0] for s in bucket))
+        stack.callback(_options.needs_backward.reset, token)
         kwargs = [sighting.kwargs for sighting in bucket]
         capture(modules, [sighting.args for sighting in bucket], sample_kwargs=kwargs, **chosen)
     return modules

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _arguments, _assembly, _device, _diagnosis, _isolation, _preflight, _rng, _torch
-from ._options import Options
+from ._options import Options, needs_backward
 from ._pool import Pool
 from ._record import Graph
 from ._recording import Recording
@@ -59,7 +59,11 @@ class Capture:
     def scope(self, modules: Any, samples: Any) -> Iterator[None]:
         """Set torch up for capturing, and undo it however the capture ends."""
         modules = _arguments.as_tuple(modules)
-        records_grad = torch.is_grad_enabled() or all(module.training for module in modules)
+        records_grad = (
+            torch.is_grad_enabled()
+            or needs_backward.get()
+            or all(module.training for module in modules)
+        )
         device = _preflight.device_of(modules, samples)
         with self.cleanup as stack:
             stack.callback(gc.enable if gc.isenabled() else gc.disable)
@@ -162,7 +166,7 @@ class Capture:
             rehearsal = Rehearsal(traits, self.isolation)
             if self.training:
                 self._rehearsals[entry] = rehearsal
-            return rehearsal.forward(run, inputs)
+            return rehearsal.forward(run, inputs, (args, kwargs))
         name, flags = self.names[self.layers[entry]], self._link_flags[entry]
         self.recordings[entry] = Recording(name, entry, traits, self.options, flags)
         return self.recordings[entry].forward(

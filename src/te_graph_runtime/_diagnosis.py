@@ -9,10 +9,18 @@ import traceback
 from collections.abc import Iterator
 
 _LIBRARIES = (__package__, "torch", "transformer_engine", "contextlib")
-_HINT = (
-    " A captured pass cannot wait for the GPU: move .item(), .cpu(), printing and data-dependent"
+_WAITS = (
+    "A captured pass cannot wait for the GPU: move .item(), .cpu(), printing and data-dependent"
     " shapes out of the module."
 )
+# By a phrase of torch's or upstream's message.
+_HINTS = {
+    "stream is capturing": _WAITS,
+    "during CUDA": _WAITS,
+    "previous error during capture": _WAITS,
+    "leaf Variable": "A graph cannot write to an input that needs a gradient: use inplace=False.",
+    "the grad is None": "If the module leaves an input unused, pass allow_unused_input=True.",
+}
 
 
 @contextlib.contextmanager
@@ -29,7 +37,7 @@ def located(what: str, name: str) -> Iterator[None]:
         ]
         if not error.args or isinstance(error.args[0], str):
             message = error.args[0] if error.args else type(error).__name__
-            hint = _HINT if "stream is capturing" in message or "during CUDA" in message else ""
+            hint = next((f" {text}" for words, text in _HINTS.items() if words in message), "")
             place = f"The {what} of {name} failed{lines[-1] if lines else ''}."
             error.args = (f"{place}{hint} {message}", *error.args[1:])
         raise

@@ -6,9 +6,10 @@ import itertools
 import operator
 from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor
 
-from . import _torch
+from . import _memory, _torch
 from ._packing import PackedGradients
 
 _grad_of = operator.attrgetter("grad")
@@ -90,12 +91,17 @@ class DirectGradients:
 
     def reclaim(self) -> None:
         """End the loan, giving each parameter that still has a lent buffer a copy instead."""
-        lent = self._lent
-        if any(map(operator.is_, map(_grad_of, self._parameters), lent.grads)):
-            rows = zip(self._parameters, lent.grads, lent.addresses, self._copy_home(), strict=True)
-            for parameter, grad, address, copy in rows:
-                if parameter.grad is grad and grad.data_ptr() == address:
-                    parameter.grad = copy
+        current = list(map(_grad_of, self._parameters))
+        if not any(map(operator.is_not, current, _NONES)):
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            if self._lent.is_exactly(current):
+                self._publish(self._copy_home())
+                return
+            static = set(map(_memory.address, self._packed.chunks))
+            for parameter, grad in zip(self._parameters, current, strict=True):
+                if grad is not None and _memory.address(grad) in static:
+                    parameter.grad = grad.clone()
 
     def _copy_home(self) -> list[Tensor]:
         if self._home is None:

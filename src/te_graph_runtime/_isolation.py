@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, MutableMapping
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _device, _memory, _te, _torch, _trees
+from . import _device, _held, _memory, _te, _torch
+
+#: How much of a module's parameters is copied to see whether its forward writes to them.
+PARAMETER_BUDGET_BYTES = 256 << 20
 
 
 class Isolation(contextlib.ExitStack):
@@ -19,6 +23,7 @@ class Isolation(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._seen: dict[int, object] = {}
+        self._after_first_pass: dict[_held.Place, _held.Held | None] = {}
 
     def __enter__(self) -> Isolation:
         super().__enter__()
@@ -45,11 +50,16 @@ class Isolation(contextlib.ExitStack):
         self.shield_leaves(module.parameters())
 
     def shield_buffers(self, module: nn.Module) -> None:
-        """Restore the values in place. A buffer that was None and is now a cache stays so."""
-        for table, key, buffer in buffer_slots(module):
-            if self._is_new(buffer):
-                self.callback(_restore, buffer, buffer.clone())
-                self.push(functools.partial(_reassign, table, key, buffer))
+        """Shield buffers and tensor attributes. One that was None and is now a cache stays so."""
+        for place, held in _held.survey(module).items():
+            if place not in self._after_first_pass and not held.tensor.requires_grad:
+                self._after_first_pass[place] = None
+                is_expanded = _memory.is_plain(held.memory) and _overlaps(held.memory)
+                values = None if is_expanded else held.memory.clone()
+                flags = {
+                    k: v for k, v in vars(held.module).items() if isinstance(v, (int, type(None)))
+                }
+                self.push(functools.partial(self._restore_held, held, values, flags))
 
     def shield_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Give each leaf a blank autograd state over the same memory.
@@ -63,6 +73,38 @@ class Isolation(contextlib.ExitStack):
                 parked = (leaf.data if _memory.is_plain(leaf) else leaf.detach()).requires_grad_()
                 _torch.swap_contents(leaf, parked)
                 self.callback(_unpark, leaf, parked, _torch.tensor_hooks_of(leaf))
+
+    @contextlib.contextmanager
+    def first_pass(self, module: nn.Module) -> Iterator[None]:
+        """Watch a module's first forward for parameters that it writes to, and one-time set-up."""
+        by_size = sorted((p.data for p in module.parameters() if _memory.is_plain(p)), key=_size)
+        totals = itertools.accumulate(map(_size, by_size))
+        chosen = [p for p, n in zip(by_size, totals, strict=True) if n <= PARAMETER_BUDGET_BYTES]
+        copies = [parameter.clone() for parameter in chosen]
+        yield
+        for parameter, copy in zip(chosen, copies, strict=True):
+            if not torch.equal(parameter, copy):
+                self.callback(parameter.copy_, copy)
+        for place, held in _held.survey(module).items():
+            if self._after_first_pass.get(place, held) is None:
+                self._after_first_pass[place] = held
+
+    def _restore_held(
+        self, held: _held.Held, values: Tensor | None, flags: dict[str, Any], failure: Any, *_: Any
+    ) -> None:
+        first = self._after_first_pass[held.place]
+        if first is None or failure is not None:
+            # It cannot be told from one-time set-up, so the module must forget that too.
+            if held.was_touched():
+                vars(held.module).update(flags)
+        elif held.was_touched() and not first.was_touched():
+            return  # Only the first pass wrote to it: the module remembers that it is set up.
+        elif held.was_assigned() and not held.fits():
+            return  # It is only stored there, and follows the replays.
+        held.put_back()
+        if values is not None and values.shape == held.memory.shape:
+            with torch.inference_mode(held.memory.is_inference()):
+                held.memory.copy_(values)
 
     def _is_new(self, item: object) -> bool:
         if id(item) in self._seen:
@@ -80,24 +122,17 @@ def main_grads_kept(parameters: Iterable[Tensor]) -> Iterator[None]:
         yield
     finally:
         for grad, copy in zip(grads, copies, strict=True):
-            _restore(grad, copy)
+            grad.data.copy_(copy)
 
 
-def buffer_slots(module: nn.Module) -> list[tuple[MutableMapping[str, Any], str, Tensor]]:
-    tables = (_torch.registries(child)[1] for child in module.modules())
-    return [(t, key, value) for t in tables for key, value in t.items() if value is not None]
+def _size(tensor: Tensor) -> int:
+    return tensor.nbytes
 
 
-def _restore(tensor: Tensor, copy: Tensor) -> None:
-    # Through .data, so that a live autograd graph that saved the tensor sees no new version.
-    if tensor.shape == copy.shape:
-        tensor.data.copy_(copy)
-
-
-def _reassign(table: Any, key: str, buffer: Tensor, failure: Any, *_: Any) -> None:
-    # A buffer that changed its shape once is a cache, whose size the module may remember.
-    if failure is not None or _trees.describe(table.get(key)) == _trees.describe(buffer):
-        table[key] = buffer
+def _overlaps(tensor: Tensor) -> bool:
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def _shorten(queue: Any, length: int) -> None:

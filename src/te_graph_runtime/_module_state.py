@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import _memory, _te, _torch, _trees
+from . import _memory, _settings, _te, _torch, _trees
 from .errors import Mismatch
 
-Attributes = dict[int, dict[str, Any]]
-
-_SCALARS = (bool, int, float, str, type(None))
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-# These only record how a module was built. Each thing watched costs a cache miss on every call.
-_INERT = {"training", "in_features", "out_features", "elementwise_affine"}
 _MISSING: Any = object()
 
 #: Not always a mismatch: the graph only computes a gradient that autograd will now drop.
 FROZEN = Mismatch("parameter", "a parameter was frozen after the capture")
 
 
-def attributes(module: nn.Module, objects: Iterable[Any]) -> Attributes:
-    """Copy attribute tables before warm-up, to tell settings from what a forward itself writes."""
-    owners = (*module.modules(), *module.parameters(), *objects)
-    return {id(owner): dict(getattr(owner, "__dict__", {})) for owner in owners}
-
-
 class ModuleState:
-    """Watches parameters, buffers, children, modes, hooks and plain settings.
+    """Watches parameters, buffers, children, modes, hooks and settings.
 
     The quick check loops over flat lists of plain tuples, which is the fastest form that Python
     has. Only when it fails does a slow one look for the cause, or find the change harmless.
@@ -38,44 +27,59 @@ class ModuleState:
     def __init__(
         self,
         module: nn.Module,
-        before: Attributes,
+        before: _settings.Snapshot,
+        *,
         foreign: Sequence[Tensor],
         objects: Sequence[_trees.Constant],
+        stored: Collection[tuple[int, str]],
+        moving: Sequence[Tensor],
         managed: bool,
-        moving: Sequence[Tensor] = (),
     ) -> None:
-        """With `managed`, a framework runs the hooks and keeps its own attributes on the modules,
-        so only declared constants count as settings. `moving` parameters may change address."""
-        self._before = before
-        self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
-        self._entry_labels: list[tuple[str, str]] = []
+        """`stored` are places that the forward only writes to, and `moving` parameters may change
+        their address. With `managed`, a framework runs the modules' hooks itself."""
+        self._before, self._stored, self._managed = before, stored, managed
+        self._entries: list[tuple[Mapping[Any, Any], Any, Any]] = []
+        self._contents: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._labels: dict[tuple[int, Any], tuple[str, str]] = {}
         self._sizes: list[tuple[Mapping[Any, Any], int]] = []
-        self._without_hooks: list[Mapping[Any, Any]] = []
-        self._hooks_registered = -1
         self._size_labels: dict[int, Mismatch] = {}
+        #: Attribute tables in which a new key could hide something of the class.
+        self._shadowable: dict[int, tuple[str, type, set[str]]] = {}
+        self._hooks: list[tuple[str, Mapping[int, Any], set[int]]] = []
+        self._hooks_registered, self._has_collectors = -1, False
         for name, child in module.named_modules():
-            self._watch_module(f"{name}." if name else "", child, managed)
+            self._watch_module(f"{name}." if name else "", child)
+        if self._hooks:
+            self._hooks += [
+                ("all modules", table, set(table)) for table in _torch.global_hook_tables()
+            ]
         for constant in objects:
-            self._watch_attributes(f"{constant.path}.", constant.value, "constant", _SCALARS)
+            self._watch_settings(f"{constant.path}.", constant.value, "constant")
+            self._watch_old_tensors(f"{constant.path}.", constant.value, "constant")
         del self._before
 
-        self._tensor_labels = {id(t): ("parameter", "a tensor that it uses") for t in foreign}
+        self._names = {id(tensor): ("parameter", "a tensor that it uses") for tensor in foreign}
         tensors = {id(tensor): tensor for tensor in foreign}
-        for (cause, name), (_, _, value) in zip(self._entry_labels, self._entries, strict=True):
+        for table, key, value in self._entries:
             if isinstance(value, Tensor):
+                cause, name = self._labels[id(table), key]
                 tensors[id(value)] = value
-                self._tensor_labels.setdefault(id(value), (cause, f"`{name}`"))
+                self._names.setdefault(id(value), (cause, f"`{name}`"))
         self._moving = [(tensor, tensors.pop(id(tensor)).requires_grad) for tensor in moving]
-        self._tensors = [(t, t.data_ptr(), t.requires_grad) for t in tensors.values()]
+        plain = [tensor for tensor in tensors.values() if not tensor.is_sparse]
+        self._tensors = [(tensor, tensor.data_ptr(), tensor.requires_grad) for tensor in plain]
         # While the old memory is held, nothing new can take its address.
-        self._held = [t.untyped_storage() for t in tensors.values() if _memory.is_plain(t)]
+        self._held = [tensor.untyped_storage() for tensor in plain if _memory.is_plain(tensor)]
 
     def mismatch(self) -> Mismatch | None:
         try:
             for table, key, value in self._entries:
                 if table[key] is not value:
                     return self._explain()
-        except KeyError:
+            for table, key, value in self._contents:
+                if table[key] != value:
+                    return self._explain()
+        except (KeyError, RuntimeError):  # Gone, or now compared with a tensor.
             return self._explain()
         for tensor, address, trainable in self._tensors:
             if tensor.data_ptr() != address or tensor.requires_grad is not trainable:
@@ -83,88 +87,117 @@ class ModuleState:
         for table, size in self._sizes:
             if len(table) != size:
                 return self._explain()
-        if (registered := _torch.hooks_registered()) != self._hooks_registered:
-            if any(self._without_hooks):
-                return self._explain()
-            self._hooks_registered = registered
+        if self._has_collectors or _torch.hooks_registered() != self._hooks_registered:
+            if changed := self._changed_hooks():
+                return changed
         return self._trainability() if self._moving else None
 
     def _explain(self) -> Mismatch | None:
-        for index, (table, key, old) in enumerate(self._entries):
-            cause, name = self._entry_labels[index]
-            if (new := table[key] if key in table else _MISSING) is old:
-                continue
-            if cause != "parameter" and _is_equivalent(old, new):
-                self._entries[index] = table, key, new
-            elif isinstance(old, _SCALARS) and new is not _MISSING:
-                now = _trees.describe(new)
-                return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {now}")
-            else:
-                return Mismatch(cause, f"`{name}` was replaced after the capture")
+        for watched in (self._entries, self._contents):
+            for index, (table, key, old) in enumerate(watched):
+                if (new := table[key] if key in table else _MISSING) is old:
+                    continue
+                cause, name = self._labels[id(table), key]
+                if cause != "parameter" and _is_equivalent(old, new):
+                    watched[index] = table, key, _settings.contents(new)
+                elif all(
+                    isinstance(v, _settings.SCALARS) or _settings.is_plain_container(v)
+                    for v in (old, new)
+                ):
+                    return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {new!r}")
+                else:
+                    return Mismatch(cause, f"`{name}` was replaced after the capture")
         for tensor, address, _ in self._tensors:
             if tensor.data_ptr() != address:
-                (cause, name), now = self._tensor_labels[id(tensor)], _trees.describe(tensor)
+                (cause, name), now = self._names[id(tensor)], _trees.describe(tensor)
                 return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
-        for table, size in (*self._sizes, *((table, 0) for table in self._without_hooks)):
+        for index, (table, size) in enumerate(self._sizes):
             if len(table) != size:
-                return self._size_labels[id(table)]
-        return self._trainability([(tensor, flag) for tensor, _, flag in self._tensors])
+                if mismatch := self._size_labels.get(id(table)) or self._shadowed(table):
+                    return mismatch
+                self._sizes[index] = table, len(table)
+        return self._changed_hooks() or self._trainability([(t, f) for t, _, f in self._tensors])
+
+    def _shadowed(self, table: Mapping[str, Any]) -> Mismatch | None:
+        prefix, kind, known = self._shadowable[id(table)]
+        for key in table.keys() - known:
+            is_our_forward = key == "forward" and not prefix
+            if hasattr(kind, key) and not (is_our_forward or _settings.is_ours(key, table[key])):
+                return Mismatch("attribute", f"`{prefix}{key}` was set after the capture")
+        return None
+
+    def _changed_hooks(self) -> Mismatch | None:
+        if (registered := _torch.hooks_registered()) != self._hooks_registered:
+            for name, table, known in self._hooks:
+                for number, hook in table.items():
+                    if _settings.is_idle_hook(hook):
+                        self._has_collectors = True
+                    elif number not in known:
+                        return Mismatch("hook", f"the hooks of {name} changed after the capture")
+            self._hooks_registered = registered
+        if self._has_collectors and (wanted := _settings.collected_outputs()):
+            return Mismatch("hook", f"transformers collects {wanted} with hooks inside it")
+        return None
 
     def _trainability(self, fixed: Sequence[tuple[Tensor, bool]] = ()) -> Mismatch | None:
         verdict = None
         for tensor, trainable in (*fixed, *self._moving):
             if tensor.requires_grad and not trainable:
-                cause, name = self._tensor_labels[id(tensor)]
+                cause, name = self._names[id(tensor)]
                 return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
             if trainable and not tensor.requires_grad:
                 verdict = FROZEN
         return verdict
 
     def _watch(self, table: Mapping[Any, Any], key: Any, cause: str, name: str) -> None:
-        self._entries.append((table, key, table[key]))
-        self._entry_labels.append((cause, name))
+        if (id(table), key) not in self._stored:
+            value = table[key]
+            watched = self._contents if _settings.is_plain_container(value) else self._entries
+            watched.append((table, key, _settings.contents(value)))
+            self._labels[id(table), key] = cause, name
 
-    def _watch_size(self, table: Mapping[Any, Any], cause: str, detail: str) -> None:
-        self._size_labels[id(table)] = Mismatch(cause, f"{detail} after the capture")
-        if len(table) or cause != "hook":
-            self._sizes.append((table, len(table)))
-        else:
-            self._without_hooks.append(table)
-
-    def _watch_module(self, prefix: str, module: nn.Module, managed: bool) -> None:
-        name = f"`{prefix[:-1]}`" if prefix else "the module"
-        is_container = isinstance(module, _CONTAINERS)
-        is_leaf_of_torch = type(module).__module__.startswith("torch.nn.modules.")
+    def _watch_module(self, prefix: str, module: nn.Module) -> None:
+        name, attributes = f"`{prefix[:-1]}`" if prefix else "the module", vars(module)
+        is_custom = not _settings.is_torchs(module)
         causes = ("parameter", "buffer", "submodule")
         for cause, table in zip(causes, _torch.registries(module), strict=True):
             for key in table.keys():  # A TorchScript module's tables are not iterable.
                 self._watch(table, key, cause, prefix + key)
-            if is_container or (len(table) and not is_leaf_of_torch):
-                self._watch_size(table, cause, f"{name} gained a {cause}")
+            if isinstance(module, _CONTAINERS) or (len(table) and is_custom):
+                self._sizes.append((table, len(table)))
+                self._size_labels[id(table)] = Mismatch(cause, f"{name} gained a {cause}")
         for key, parameter in module.named_parameters(recurse=False):
-            self._watch_attributes(f"{prefix}{key}.", parameter, "buffer", ())
+            self._watch_old_tensors(f"{prefix}{key}.", parameter, "buffer")
         if prefix:  # The root's own mode picks the graph, and its hooks run outside it.
-            if "training" in vars(module):
-                self._watch(vars(module), "training", "mode", f"{prefix}training")
-            for hooks in () if managed else _torch.hook_tables(module):
-                self._watch_size(hooks, "hook", f"the hooks of {name} changed")
+            if "training" in attributes:
+                self._watch(attributes, "training", "mode", f"{prefix}training")
+            for hooks in () if self._managed else _torch.hook_tables(module):
+                self._hooks.append((name, hooks, set(hooks)))
                 for number in hooks:
                     self._watch(hooks, number, "hook", f"{prefix}hook {number}")
         if isinstance(module, _te.MODULE_TYPES):  # These rewrite their attributes as they run.
             for table, key in _te.scaling_tables(module):
                 self._watch(table, key, "fp8", prefix + key)
-        elif managed:
-            for key in (vars(module).keys() - _INERT) & set(getattr(module, "__constants__", ())):
-                self._watch(vars(module), key, "attribute", prefix + key)
-        else:
-            self._watch_attributes(prefix, module, "attribute", _SCALARS)
+            return
+        self._watch_settings(prefix, module, "attribute")
+        if self._managed:
+            return
+        for key, value in attributes.items():
+            if isinstance(value, Tensor):
+                self._watch(attributes, key, "attribute", prefix + key)
+        if prefix or is_custom:
+            self._sizes.append((attributes, len(attributes)))
+            self._shadowable[id(attributes)] = prefix, type(module), set(attributes)
 
-    def _watch_attributes(self, prefix: str, owner: Any, cause: str, scalars: Any) -> None:
-        """Watch the tensors and public `scalars` that were the same before warm-up."""
-        before = self._before.get(id(owner), {})
-        for key, value in getattr(owner, "__dict__", {}).items():
-            is_setting = isinstance(value, scalars) and key[0] != "_" and key not in _INERT
-            if (is_setting or isinstance(value, Tensor)) and before.get(key, _MISSING) is value:
+    def _watch_settings(self, prefix: str, owner: Any, cause: str) -> None:
+        for key in _settings.of(owner, self._before, self._managed):
+            if prefix or key != "forward":
+                self._watch(vars(owner), key, cause, prefix + key)
+
+    def _watch_old_tensors(self, prefix: str, owner: Any, cause: str) -> None:
+        """Watch the tensor attributes that are the same as before warm-up."""
+        for key, value in self._before.get(id(owner), {}).items():
+            if isinstance(value, Tensor) and vars(owner).get(key) is value:
                 self._watch(vars(owner), key, cause, prefix + key)
 
 
@@ -172,4 +205,6 @@ def _is_equivalent(old: Any, new: Any) -> bool:
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         same_view = (old.shape, old.dtype, old.stride()) == (new.shape, new.dtype, new.stride())
         return same_view and _memory.is_plain(new) and old.data_ptr() == new.data_ptr()
+    if _settings.is_plain_container(old):
+        return _settings.is_plain_container(new) and bool(old == new)
     return _trees.is_equal(old, new)

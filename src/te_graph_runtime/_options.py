@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,9 @@ import torch
 POLICY_VARIABLE = "TE_GRAPH_RUNTIME_FALLBACK"
 WARN, ERROR, SILENT = POLICIES = ("warn", "error", "silent")
 ERROR_MODES = ("global", "thread_local", "relaxed")
+
+#: Set by `graph_layers`, which has seen that gradients flow whatever the modules' mode.
+needs_backward = ContextVar("needs_backward", default=False)
 
 
 @dataclass

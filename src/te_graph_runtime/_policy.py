@@ -15,6 +15,7 @@ _REMEDIES = {
     "requires_grad": "Give the sample requires_grad=True",
     "shape": "Pad to the captured shape, or capture one graph per shape with graph_layers",
     "no_cuda": 'Move it to a CUDA device, or pass on_fallback="silent"',
+    "host_random": "Draw them on the GPU, or outside the module",
     "te_import": "Repair or uninstall Transformer Engine",
     **dict.fromkeys(
         ("parameter", "buffer", "submodule", "mode", "hook", "attribute"),

@@ -57,7 +57,9 @@ class Wgrad:
 class Record:
     name: str
     options: Options
+    #: The module's mode, and whether no backward was captured for it.
     training: bool
+    is_for_inference: bool
     #: Whether a framework schedules the calls with `_order`.
     is_scheduled: bool
     signature: Signature
@@ -74,6 +76,8 @@ class Record:
     differentiable: Sequence[bool]
     #: Indices of the outputs that the backward reads.
     saved_outputs: Sequence[int]
+    #: Parameters that it reads. An optimizer steps them all, so one is enough to watch.
+    saved_parameters: Sequence[Tensor]
     #: With several outputs: for each, the ids of the parameters and the indices of the inputs
     #: that its gradient reaches.
     reach: Sequence[frozenset[int]]

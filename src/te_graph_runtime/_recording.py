@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _device, _fsdp, _links, _memory, _ownership, _rng, _torch, _trees
+from . import _device, _fsdp, _held, _links, _memory, _ownership, _rng, _torch, _trees
 from ._module_state import ModuleState
 from ._options import Options
 from ._packing import PackedGradients
@@ -56,7 +55,10 @@ class Recording:
             link = _links.find(inputs, previous.record.outputs, self._flags[0])
             self.feeder = previous if link else None
         versions = list(map(_torch.version_of, inputs))
-        with _rng.Rewinds([]).captured(traits.draws_random_numbers), _buffers_written_back(traits):
+        with (
+            _rng.Rewinds([]).captured(traits.draws_random_numbers),
+            _held.written_back(traits.homes, traits.stored),
+        ):
             result = run()
         outputs = _trees.flatten(result)[0]
         template = _trees.template("output", result)
@@ -66,15 +68,20 @@ class Recording:
         self._is_weak = self._options.reuses_buffers or graph.pool.transient
         staging = _fsdp.staging_of(traits.module)
         if traits.state is None or traits.state.mismatch():
-            moving = staging.parameters if staging else ()
-            objects = traits.signature.objects
             traits.state = ModuleState(
-                traits.module, traits.attributes, traits.foreign, objects, is_managed, moving
+                traits.module,
+                traits.attributes,
+                foreign=traits.foreign,
+                objects=traits.signature.objects,
+                stored={held.place for held in traits.stored},
+                moving=staging.parameters if staging else (),
+                managed=is_managed,
             )
         self.record = Record(
             name=self._name,
             options=self._options,
-            training=training,
+            training=traits.module.training,
+            is_for_inference=not training,
             is_scheduled=is_scheduled,
             signature=traits.signature,
             state=traits.state,
@@ -90,6 +97,7 @@ class Recording:
                 o.requires_grad if training else o.is_floating_point() for o in outputs
             ],
             saved_outputs=traits.saved_outputs,
+            saved_parameters=traits.saved_parameters[:1],
             reach=_reach(inputs, outputs),
             has_trainable_parameters=bool(self._leaves),
             draws_random_numbers=traits.draws_random_numbers,
@@ -152,30 +160,6 @@ class Recording:
             rewinds=rewinds,
             link=link,
         )
-
-
-@contextlib.contextmanager
-def _buffers_written_back(traits: Traits) -> Iterator[None]:
-    """Turn ``self.mean = f(self.mean)`` into a write in place, which each replay builds on."""
-    for table, key, home in traits.rebound:
-        if _trees.describe(table.get(key)) == _trees.describe(home):
-            table[key] = home.clone()  # The backward may read the old value.
-    before = [table.get(key) for table, key, _ in traits.rebound]
-    try:
-        yield
-        for (table, key, home), old in zip(traits.rebound, before, strict=True):
-            if table.get(key) is old:
-                continue
-            if _trees.describe(table.get(key)) != _trees.describe(home):
-                raise CaptureError(
-                    f"It replaces its buffer `{key}` with one of another shape or dtype on every"
-                    " call. Give the buffer its full size once, and update it in place."
-                )
-            home.data.copy_(table[key].detach())
-    finally:
-        for table, key, home in traits.rebound:
-            if _trees.describe(table.get(key)) == _trees.describe(home):
-                table[key] = home
 
 
 def _refuse_opaque_outputs(template: _trees.Template, traits: Traits) -> None:

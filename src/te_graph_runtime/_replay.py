@@ -22,6 +22,7 @@ class Replay:
     def __init__(self, record: Record) -> None:
         self.record = record
         self.name, self.training = record.name, record.training
+        self.is_for_inference = record.is_for_inference
         self.pool, self.time = record.forward.pool, record.forward.time
         self.count = 0
         self.admission = Admission(record)
@@ -64,7 +65,10 @@ class Replay:
             # No node protects these outputs. So copy them if another graph of the pool could
             # overwrite them, or if autograd or a reentrant checkpoint may save them.
             is_checkpointed = _torch.in_function_forward()
-            self.pool.is_checkpointed |= is_checkpointed
+            if is_checkpointed:
+                self.pool.is_checkpointed = True
+                if self.backward_replay and self.backward_replay.direct:
+                    self.backward_replay.direct.is_unobserved()  # DDP shows only in this pass.
             clones = self._clones or grad or is_checkpointed or len(self.pool.forwards) > 1
             outputs = self._forward(tensors, kwargs, clones, None)
             if region is not None:
@@ -136,7 +140,9 @@ class Replay:
             pool.in_transit.overwritten_by, pool.in_transit = self.name, None
         self.count += 1
         if record.quantization is not None:
-            has_backward = call is not None and self.training and not call.is_recomputation
+            has_backward = (
+                call is not None and not self.is_for_inference and not call.is_recomputation
+            )
             is_first = record.quantization.begin(
                 kwargs, record.options.caches_weights, has_backward
             )
@@ -178,11 +184,13 @@ class Replay:
     ) -> tuple[Tensor | None, ...]:
         if self.backward_replay is None:
             state = (
-                "was reset before its backward" if self.training else "was captured in eval mode"
+                "was captured in eval mode"
+                if self.is_for_inference
+                else "was reset before its backward"
             )
             raise ReplayError(
                 f"{self.name} {state}, so it has no backward graph. Run the backward before"
-                " reset(); to differentiate through a module, capture it in train mode."
+                " reset(); to differentiate a module, capture it in train mode or by graph_layers."
             )
         return self.backward_replay.run(call, grads, needed)
 
@@ -192,6 +200,10 @@ class Replay:
         self.pool.release(self)
         if self.backward_replay is not None:
             vars(self.backward_replay).clear()
-        identity = {"name": self.name, "training": self.training, "backward_replay": None}
+        identity = {
+            "name": self.name,
+            "is_for_inference": self.is_for_inference,
+            "backward_replay": None,
+        }
         vars(self).clear()
         vars(self).update(identity)

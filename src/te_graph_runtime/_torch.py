@@ -124,6 +124,12 @@ def hook_tables(module: nn.Module) -> Iterator[MutableMapping[int, Any]]:
     yield module._backward_hooks
 
 
+def global_hook_tables() -> tuple[MutableMapping[int, Any], ...]:
+    home = nn.modules.module
+    forward = home._global_forward_pre_hooks, home._global_forward_hooks
+    return *forward, home._global_backward_pre_hooks, home._global_backward_hooks
+
+
 def split_registered(value: Any) -> tuple[Any, list[Any]] | None:
     """Take apart one level of a container that torch knows, such as a named tuple."""
     children, spec = _pytree.tree_flatten(value, is_leaf=lambda item: item is not value)

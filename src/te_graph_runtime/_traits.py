@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import _isolation, _module_state, _rng, _torch
+from . import _held, _module_state, _rng, _settings, _torch
 from ._signature import Signature
 from .errors import CaptureError
 
@@ -21,15 +21,21 @@ class Traits:
         #: An entry that warm-up is sure to run.
         self.entry = entry
         self.is_explored = False
-        self.attributes: _module_state.Attributes = {}
+        self.attributes: _settings.Snapshot = {}
         #: Every trainable tensor, as of the last `read_leaves`.
         self.leaves: list[Tensor] = []
         #: Trainable tensors that the forward uses and the module does not list.
         self.foreign: list[Tensor] = []
-        #: Buffers that the last forward assigned anew instead of writing in place.
-        self.rebound: list[tuple[MutableMapping[str, Any], str, Tensor]] = []
-        self.buffers: list[tuple[MutableMapping[str, Any], str, Tensor]] = []
+        #: Its buffers and tensor attributes before it first ran.
+        self.held: dict[_held.Place, _held.Held] = {}
+        #: Those that every forward assigns anew: with memory to write back to, and without.
+        self.homes: list[_held.Held] = []
+        self.stored: list[_held.Held] = []
+        #: What the backward reads.
         self.saved_outputs: list[int] = []
+        self.saved_parameters: list[Tensor] = []
+        #: True only if every pass drew: another thread may use the same generators.
+        self.draws_on_the_host = True
         self.draws_random_numbers = False
         self.rng_plan: _rng.Plan = []
         self.state: _module_state.ModuleState | None = None
@@ -41,8 +47,8 @@ class Traits:
         """Remember how a module, ours or one that a function calls, looks before it first runs."""
         if id(module) not in self.attributes:
             objects = [constant.value for constant in self.signature.objects]
-            self.attributes = _module_state.attributes(module, objects) | self.attributes
-            self.buffers += _isolation.buffer_slots(module)
+            self.attributes = _settings.snapshot(module, objects) | self.attributes
+            self.held = _held.survey(module) | self.held
 
     def find_foreign(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], since: int) -> None:
         self.read_leaves()

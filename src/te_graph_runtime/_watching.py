@@ -23,7 +23,9 @@ class Sighting:
     layer: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    training: bool
+    #: The mode of the layer and of each module in it.
+    modes: tuple[bool, ...]
+    needs_backward: bool
     autocast: torch.dtype | None
     #: The options of ``make_graphed_callables`` for the precision at which the call ran.
     quantization: dict[str, Any]
@@ -32,7 +34,7 @@ class Sighting:
 
     @property
     def key(self) -> Hashable:
-        context = self.training, self.autocast, repr(self.quantization)
+        context = self.modes, self.needs_backward, self.autocast, repr(self.quantization)
         return self.layer, context, _samples.key(self.args, self.kwargs)
 
     @property
@@ -90,7 +92,10 @@ class Watcher:
             t.detach().clone().requires_grad_(t.requires_grad) for t in _trees.flatten(call)[0]
         )
         args, kwargs = _trees.template("", call).build(copies)
-        context = layer.training, _recording.autocast_dtype(), _quantization.current_options()
+        modes = tuple(module.training for module in layer.modules())
+        tensors = *_trees.flatten(call)[0], *layer.parameters()
+        flows = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        context = modes, flows, _recording.autocast_dtype(), _quantization.current_options()
         self._sightings.append(Sighting(index, args, kwargs, *context, _fsdp.slots(layer)))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _memory, _te
+from ._probe import Probe
 
 ASSIGN, ADD, KEEP = "assign", "add", "keep"
 
@@ -37,7 +38,9 @@ class DelayedGradients:
     def warm_up(self, module: Any) -> None:
         """Run ``backward_dw()`` to see whether it replaces, adds to or keeps an existing grad."""
         parameters = [p for p in module.parameters() if p.requires_grad]
-        probes = [_Probe.like(parameter) for parameter in parameters]
+        probes = [
+            Probe.over(torch.zeros(p.shape, dtype=p.dtype, device=p.device)) for p in parameters
+        ]
         after = _with_grads(parameters, probes, module.backward_dw)
         for parameter, probe, grad in zip(parameters, probes, after, strict=True):
             if probe.uses or grad is not probe:
@@ -97,27 +100,3 @@ def _with_grads(
     finally:
         for parameter, grad in zip(parameters, before, strict=True):
             parameter.grad = grad
-
-
-class _Probe(Tensor):
-    """A gradient that notes the names of the operations that use its data."""
-
-    uses: set[str]
-
-    @classmethod
-    def like(cls, parameter: Tensor) -> _Probe:
-        zeros = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-        probe = zeros.as_subclass(cls)
-        probe.uses = set()
-        return probe
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
-        if isinstance(result, Tensor) or func.__name__ == "data_ptr":
-            for value in (*args, *(kwargs or {}).values()):
-                if isinstance(value, cls) and hasattr(value, "uses"):
-                    value.uses.add(func.__name__)
-                    if isinstance(result, cls):
-                        result.uses = value.uses
-        return result

@@ -26,8 +26,9 @@ def test_a_patchs_test_fails_before_it_and_passes_after(checkout, count):
     graph = generation().graph(count)
     (checkout / GRAPH).write_text(graph)
     (checkout / API).write_text(api.render(graph, generation().upstream.pin, []))
-    expected = {patch.test: "FAILED" for patch in PATCHES[count : count + 1]}
-    expected |= {patch.test: "PASSED" for patch in PATCHES[:count][-1:]}
+    # The failing one goes last, as early stages do not clean up after a failure.
+    expected = {patch.test: "PASSED" for patch in PATCHES[:count][-1:]}
+    expected |= {patch.test: "FAILED" for patch in PATCHES[count : count + 1]}
     outcomes = re.findall(
         r"(?m)^(PASSED|FAILED) ([\w/.:]+)", checkout.pytest(*expected, status=None)
     )
