@@ -32,7 +32,6 @@ def without_checks(step):
 
 
 def compiled(layers, samples, **options):
-    torch.compiler.reset()
     return [torch.compile(layer, mode="reduce-overhead") for layer in layers]
 
 
@@ -65,6 +64,8 @@ def training_step(name, workload):
         use_own_fp8_state()
         for tensor in (*parameters, x):
             tensor.grad = None
+        if name == "compile":
+            torch.compiler.cudagraph_mark_step_begin()
         for _ in range(workload.microbatches):
             y = x
             with precision():

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import statistics
 import tempfile
 
 import torch
@@ -70,16 +71,26 @@ class Trainer:
 
 
 def compare(fp8, timed):
-    theirs = Trainer(fp8)
-    result = {"te_losses": theirs.train(contextlib.nullcontext())}
-    ours = Trainer(fp8)
-    result["our_losses"] = ours.train(te_graph_runtime.replace_in_te(on_fallback="error"))
-    layers = ours.model.module.decoder.layers
+    swaps = {
+        "te": contextlib.nullcontext,
+        "ours": lambda: te_graph_runtime.replace_in_te(on_fallback="error"),
+        "direct": lambda: te_graph_runtime.replace_in_te(
+            on_fallback="error", direct_param_grads=True
+        ),
+    }
+    trainers, result = {}, {"losses": {}}
+    for name, swap in swaps.items():
+        trainers[name] = Trainer(fp8)
+        result["losses"][name] = trainers[name].train(swap())
+    layers = trainers["ours"].model.module.decoder.layers
     result["replays"] = [graph.stats.replays for layer in layers for graph in layer.te_cuda_graphs]
     if timed:
-        times = timing.medians({"te_ms": theirs.step, "our_ms": ours.step})
-        result |= {name: round(seconds * 1e3, 2) for name, seconds in times.items()}
-    ours.helper.delete_cuda_graphs()
+        times = timing.rounds({name: trainer.step for name, trainer in trainers.items()})
+        for name, seconds in times.items():
+            step_ms, speed_up = statistics.median(seconds) * 1e3, timing.ratio(times["te"], seconds)
+            print(f"{'fp8' if fp8 else 'bf16':5}{name:7}{step_ms:6.1f} ms{speed_up:6.2f}x")
+    for trainer in trainers.values():
+        trainer.helper.delete_cuda_graphs()
     return result
 
 

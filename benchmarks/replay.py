@@ -35,8 +35,11 @@ def measure(title, names):
     workload = workloads.CALL if is_call else workloads.TRAINING[title]
     build = contenders.inference_call if is_call else contenders.training_step
     steps, memory = {}, {}
+    torch.compiler.reset()
     with torch.set_grad_enabled(not is_call):
-        for name in (name for name in names if contenders.applies(name, workload)):
+        # torch.compile frees every cuBLAS workspace, so it goes before those who have one.
+        chosen = (name for name in names if contenders.applies(name, workload))
+        for name in sorted(chosen, key=lambda name: name != "compile"):
             before = timing.reserved_mib()
             try:
                 step = build(name, workload)
@@ -59,7 +62,9 @@ def measure(title, names):
                 verdict(f"{title}: {name} / {reference}", times[name], times[reference], limit)
         if title == "small" and "ours" in steps:
             unchecked = contenders.without_checks(steps["ours"])
-            pair = timing.rounds({"checked": steps["ours"], "unchecked": unchecked}, count=101)
+            pair = timing.rounds(
+                {"checked": steps["ours"], "unchecked": unchecked}, count=61, length=0.02
+            )
             verdict(f"{title}: ours / ours without checks", *pair.values(), CHECKS_LIMIT)
     return row
 
@@ -107,6 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--skip", nargs="+", choices=contenders.WRAPPERS, default=[])
+    parser.add_argument("--one-thread", action="store_true", help="run backward on the main thread")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--plot", type=Path, help="draw the results to this image")
     options = parser.parse_args()
@@ -116,6 +122,7 @@ def main():
     te = metadata.version("transformer-engine") if contenders.HAS_TE else "absent"
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TE {te}")
     timing.forget_imports()
+    torch.autograd.set_multithreading_enabled(not options.one_thread)
     names = [name for name in contenders.NAMES if name not in options.skip]
     results = {title: measure(title, names) for title in options.workloads}
     table(results, names, "ms", "4g")

@@ -6,8 +6,8 @@ import time
 
 import torch
 
-ROUNDS = 21
-ROUND_SECONDS = 0.02
+ROUNDS = 15
+ROUND_SECONDS = 0.06
 
 
 def forget_imports():
@@ -25,9 +25,9 @@ def seconds(function, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
-def rounds(functions, count=ROUNDS):
+def rounds(functions, count=ROUNDS, length=ROUND_SECONDS):
     """Return each function's time in every round, in seconds."""
-    repeats = {name: max(1, int(ROUND_SECONDS / seconds(f, 3))) for name, f in functions.items()}
+    repeats = {name: max(1, int(length / seconds(f, 3))) for name, f in functions.items()}
     times = {name: [] for name in functions}
     for _ in range(count):
         for name, function in functions.items():

@@ -132,11 +132,12 @@ def _on_stream(stream):
 
 @contextlib.contextmanager
 def _graph(graph, pool=None, **_):
-    graph.capture_begin(pool)
-    try:
-        yield
-    finally:
-        graph.capture_end()
+    with _on_stream(Stream()):
+        graph.capture_begin(pool)
+        try:
+            yield
+        finally:
+            graph.capture_end()
 
 
 def _recorded_get_rng_state():
@@ -176,6 +177,7 @@ def install():
         TYPE="cpu",
         available=lambda: True,
         generator=_Generator,
+        is_autocast_enabled=lambda: torch.is_autocast_enabled("cpu"),
         is_capturing=lambda: bool(_capturing),
         raw_stream=lambda device: _streams[-1].cuda_stream,
         reserve_blas_workspaces=lambda stream: None,

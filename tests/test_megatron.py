@@ -22,8 +22,9 @@ def test_a_gpt_trains_with_the_same_losses_as_under_tes_function():
     results = json.loads(output.splitlines()[-1])
     assert list(results) == ["bf16", "fp8"]
     for result in results.values():
-        assert result["our_losses"] == result["te_losses"]
-        assert result["our_losses"][-1] < result["our_losses"][3]
+        losses = result["losses"]
+        assert losses["ours"] == losses["direct"] == losses["te"]
+        assert losses["ours"][-1] < losses["ours"][3]
         assert result["replays"] == [20] * 12
 
 

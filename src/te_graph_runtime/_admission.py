@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _autograd, _quantization, _torch
+from . import _autograd, _device, _quantization, _torch
 from ._module_state import FROZEN
 from ._record import Record
-from ._recording import autocast_dtype
 from ._signature import UNCAPTURED_TENSOR
 from .errors import Mismatch
 
@@ -23,6 +22,7 @@ class Admission:
         self._record = record
         self._tensors = record.signature.tensors
         self._module_mismatch = record.state.mismatch
+        self._caches_weights = record.options.caches_weights
         self._without_grad = [
             i for i, s in enumerate(record.signature.slots) if not s.requires_grad
         ]
@@ -40,21 +40,21 @@ class Admission:
         for problem in tolerated:
             if not (record.is_scheduled and problem.cause in _TOLERATED):
                 return problem
-        # A reentrant checkpoint hides the grad mode that its recomputation will have.
-        if self._without_grad and (grad or _torch.in_function_forward()):
-            for index in self._without_grad:
-                if tensors[index].requires_grad and not self._is_dead_end(tensors[index]):
-                    path = record.signature.slots[index].path
+        for index in self._without_grad:
+            # A reentrant checkpoint hides the grad mode that its recomputation will have.
+            if tensors[index].requires_grad and (grad or _torch.in_function_forward()):
+                if not self._is_dead_end(tensors[index]):
+                    detail = "needs a gradient; its sample did not"
                     return Mismatch(
-                        "requires_grad", f"`{path}` needs a gradient; its sample did not"
+                        "requires_grad", f"`{record.signature.slots[index].path}` {detail}"
                     )
-        if record.autocast is not None or _torch.any_autocast_enabled():
-            if (dtype := autocast_dtype()) != record.autocast:
+        if record.autocast is not None or _device.is_autocast_enabled():
+            if (dtype := _device.autocast_dtype()) != record.autocast:
                 was, now = (value or "off" for value in (record.autocast, dtype))
                 return Mismatch("autocast", f"autocast was {was} at capture, but is now {now}")
         if record.quantization is not None and (mismatch := record.quantization.mismatch()):
             return mismatch
-        if record.options.caches_weights:
+        if self._caches_weights:
             _quantization.first_microbatch(kwargs)
         mismatch = self._module_mismatch()
         self.has_frozen = mismatch is FROZEN

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _arguments, _attach, _device, _fsdp, _options, _recording
+from . import _arguments, _attach, _device, _fsdp, _options
 from ._callable import GraphedCallable
 from ._huggingface import Adapter, CacheFilling
 from ._pool import Pool
@@ -155,7 +155,7 @@ def _capture_bucket(
 
     modules = tuple(layers[sighting.layer] for sighting in bucket)
     with contextlib.ExitStack() as stack:
-        if _device.available() and (dtype or _recording.autocast_dtype()):
+        if _device.available() and (dtype or _device.autocast_dtype()):
             enabled = dtype is not None
             stack.enter_context(torch.autocast(_device.TYPE, dtype, enabled, cache_enabled=False))
         for module, sighting in zip(modules, bucket, strict=True):

@@ -62,7 +62,9 @@ class GraphedCallable:
         region = _checkpoint.current() if grad else None
         if region is not None and not isinstance(region, _checkpoint.Forward):
             return self._recompute(region, args, kwargs)
-        if _device.is_capturing() or _te.is_capturing():
+        # The default stream, which is 0, is never captured.
+        stream = _device.raw_stream(self.replays[0].device) if self.replays else 0
+        if (stream and _device.is_capturing()) or _te.is_capturing():
             return self._eager(None, region, args, kwargs)
 
         mismatch, training = self.obstacle, self.module.training
@@ -72,13 +74,14 @@ class GraphedCallable:
             tolerated: list[Mismatch] = []
             found = replay.admission.check(args, kwargs, grad, tolerated)
             if type(found) is not Mismatch:
-                if (blocker := replay.pool.blocker(replay.time)) is None:
+                pool = replay.pool
+                if not pool.is_busy or (blocker := pool.blocker(replay.time)) is None:
                     for problem in tolerated:
                         self._report(
                             problem, "It replays all the same, as `_order` has always done"
                         )
                     self.stats.replays += 1
-                    return replay.run(found, kwargs, grad, region)  # type: ignore[arg-type]
+                    return replay.run(found, kwargs, grad, stream, region)  # type: ignore[arg-type]
                 found = _out_of_order(blocker.name)
             # With a graph for each shape, the one of the right shape has the real complaint.
             if mismatch is None or mismatch.cause == "shape":
@@ -166,12 +169,12 @@ class GraphedCallable:
                 mismatch = found
             elif isinstance(region, _checkpoint.Repeat):
                 self.stats.replays += 1
-                return replay.run(found, kwargs, True, region)
+                return replay.run(found, kwargs, True, _device.raw_stream(replay.device), region)
             elif blocker := replay.pool.blocker(replay.time):
                 mismatch = _out_of_order(blocker.name)
             else:
                 self.stats.replays += 1
-                return replay.run(found, kwargs, True)
+                return replay.run(found, kwargs, True, _device.raw_stream(replay.device))
         raise _policy.error(self.name, mismatch, _RECOMPUTING)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,16 @@ from . import _torch
 
 TYPE = "cuda"
 available = torch.cuda.is_available
+is_autocast_enabled: Callable[[], bool] = torch.is_autocast_enabled
 raw_stream = _torch.raw_stream
 is_capturing = _torch.stream_is_capturing if available() else bool
 
 # torch's pinned-memory allocator keeps a pointer to a graph whose capture CUDA aborted.
 _aborted: list[torch.cuda.CUDAGraph] = []
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype(TYPE) if is_autocast_enabled() else None
 
 
 def generator() -> torch.Generator:

@@ -11,6 +11,7 @@ from . import _memory, _settings, _te, _torch, _trees
 from .errors import Mismatch
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_MODELESS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.GELU, nn.SiLU, nn.ReLU)
 _MISSING: Any = object()
 
 #: Not always a mismatch: the graph only computes a gradient that autograd will now drop.
@@ -87,9 +88,8 @@ class ModuleState:
         for table, size in self._sizes:
             if len(table) != size:
                 return self._explain()
-        if self._has_collectors or _torch.hooks_registered() != self._hooks_registered:
-            if changed := self._changed_hooks():
-                return changed
+        if self._hooks and (changed := self._changed_hooks()):
+            return changed
         return self._trainability() if self._moving else None
 
     def _explain(self) -> Mismatch | None:
@@ -169,7 +169,7 @@ class ModuleState:
         for key, parameter in module.named_parameters(recurse=False):
             self._watch_old_tensors(f"{prefix}{key}.", parameter, "buffer")
         if prefix:  # The root's own mode picks the graph, and its hooks run outside it.
-            if "training" in attributes:
+            if "training" in attributes and type(module) not in _MODELESS:
                 self._watch(attributes, "training", "mode", f"{prefix}training")
             for hooks in () if self._managed else _torch.hook_tables(module):
                 self._hooks.append((name, hooks, set(hooks)))

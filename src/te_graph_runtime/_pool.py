@@ -44,6 +44,8 @@ class Pool:
         #: The times of the forward graphs.
         self.forwards: list[int] = []
         self.last_forward = 0
+        #: False until anything has been held or lent, which spares inference two calls.
+        self.is_busy = False
         #: Whether a checkpoint has been seen, whose recomputation replays forwards out of turn.
         self.is_checkpointed = False
         self.raw_stream: int | None = None
@@ -96,7 +98,7 @@ class Pool:
 
     def hold(self, key: Hashable, holder: Holder, start: int, end: int) -> None:
         """Note that `holder`, for as long as it lives, needs data that only (start, end] spares."""
-        safe = self._safe
+        safe, self.is_busy = self._safe, True
         self._windows.pop(key, None)
         self._windows[key] = start, end, weakref.ref(holder), safe
         self._safe = start if start > safe[0] else safe[0], end if end < safe[1] else safe[1]

@@ -17,12 +17,6 @@ from ._traits import Traits, leaves_behind
 from .errors import CaptureError
 
 
-def autocast_dtype() -> torch.dtype | None:
-    return (
-        torch.get_autocast_dtype(_device.TYPE) if torch.is_autocast_enabled(_device.TYPE) else None
-    )
-
-
 class Recording:
     """The captured passes of one entry."""
 
@@ -85,7 +79,7 @@ class Recording:
             is_scheduled=is_scheduled,
             signature=traits.signature,
             state=traits.state,
-            autocast=autocast_dtype(),
+            autocast=_device.autocast_dtype(),
             device=torch.cuda.current_device(),
             forward=graph,
             inputs=[_memory.static_alias(tensor, False, None) for tensor in inputs],

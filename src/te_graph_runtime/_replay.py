@@ -24,7 +24,7 @@ class Replay:
         self.name, self.training = record.name, record.training
         self.is_for_inference = record.is_for_inference
         self.pool, self.time = record.forward.pool, record.forward.time
-        self.count = 0
+        self.device, self.count = record.device, 0
         self.admission = Admission(record)
         self.backward_replay = BackwardReplay(self, record) if record.backward else None
         position = bisect.bisect_left(self.pool.forwards, self.time)
@@ -37,8 +37,10 @@ class Replay:
         static = {_memory.address(tensor) for tensor in record.inputs} - {0}
         exposed = record.options.keep_graph or static & set(map(_memory.address, record.outputs))
         self._exposed = static if exposed else None
+        extras = (self._clones, exposed, record.mutated_inputs, record.quantization, record.stage)
+        self._is_simple = self._is_bare_output and len(record.inputs) == 1 and not any(extras)
         # Stands in for the parameters when they are not inputs of the node.
-        self._anchor = torch.zeros((), device=_device.TYPE, requires_grad=True)
+        self._anchor = torch.empty((), device=_device.TYPE, requires_grad=True)
         self._accumulators: list[Any] = []
         self._raw_stream: int | None = None
 
@@ -47,29 +49,38 @@ class Replay:
         tensors: Sequence[Tensor],
         kwargs: Mapping[str, Any],
         grad: bool,
+        raw_stream: int,
         region: Any = None,
     ) -> Any:
         """Replay the forward for an admitted call. `region` is the checkpoint that it is in."""
-        record = self.record
-        if (raw_stream := _device.raw_stream(record.device)) != self._raw_stream:
-            self.forget_accumulators()
-            self._raw_stream = raw_stream
-        if raw_stream != self.pool.raw_stream:
-            self.pool.switch_stream(record.device, raw_stream)
+        record, pool = self.record, self.pool
+        if raw_stream != pool.raw_stream:
+            pool.switch_stream(self.device, raw_stream)
+        if self._is_simple and pool.clock == 1 and not (grad or kwargs):
+            if not (_torch.in_function_forward() or _torch.is_profiling()):
+                # All that is left of the general path when a graph is alone in its pool.
+                self.count += 1
+                self._inputs[0].copy_(tensors[0])
+                record.forward.launch()
+                _torch.bump_versions(self._outputs)
+                return self._outputs[0].detach()
 
         if region is not None:
-            self.pool.is_checkpointed = True
+            pool.is_checkpointed = True
         if grad and (record.has_trainable_parameters or any(t.requires_grad for t in tensors)):
+            if raw_stream != self._raw_stream:
+                self.forget_accumulators()
+                self._raw_stream = raw_stream
             outputs = self._run_with_node(tensors, kwargs, region)
         else:
             # No node protects these outputs. So copy them if another graph of the pool could
             # overwrite them, or if autograd or a reentrant checkpoint may save them.
             is_checkpointed = _torch.in_function_forward()
             if is_checkpointed:
-                self.pool.is_checkpointed = True
+                pool.is_checkpointed = True
                 if self.backward_replay and self.backward_replay.direct:
                     self.backward_replay.direct.is_unobserved()  # DDP shows only in this pass.
-            clones = self._clones or grad or is_checkpointed or len(self.pool.forwards) > 1
+            clones = self._clones or grad or is_checkpointed or len(pool.forwards) > 1
             outputs = self._forward(tensors, kwargs, clones, None)
             if region is not None:
                 region.note(self, None)
@@ -134,7 +145,8 @@ class Replay:
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], clones: bool, call: Call | None
     ) -> tuple[Tensor, ...]:
         record, inputs, pool = self.record, self._inputs, self.pool
-        pool.clear_for(self.time, self.name)
+        if pool.is_busy:
+            pool.clear_for(self.time, self.name)
         pool.last_forward = self.time
         if pool.in_transit is not None:
             pool.in_transit.overwritten_by, pool.in_transit = self.name, None

@@ -71,6 +71,7 @@ class Signature:
         self.objects = [c for c in leaves if isinstance(c, _trees.Constant) and c.is_opaque]
         self.key: Hashable = tuple((name, item.key) for name, item in self._templates.items())
         only_tensors = all(isinstance(item, _trees.Slot) for item in self._templates.values())
+        self._plain = [(i, s.shape, s.dtype, s.device) for i, s in enumerate(self.slots)]
         self._plain_arity = len(args) if only_tensors and not kwargs else -1
 
     def tensors(
@@ -78,12 +79,13 @@ class Signature:
     ) -> Sequence[Tensor]:
         """Return a call's tensors in the order of `slots`, and add to `problems` what differs."""
         if len(args) == self._plain_arity and not kwargs:
-            for value, slot in zip(args, self.slots):  # noqa: B905  (strict costs 0.2 us)
+            for index, shape, dtype, device in self._plain:
+                value = args[index]
                 if not (
                     isinstance(value, Tensor)
-                    and value.shape == slot.shape
-                    and value.dtype is slot.dtype
-                    and value.get_device() == slot.device
+                    and value.shape == shape
+                    and value.dtype is dtype
+                    and value.get_device() == device
                 ):
                     break
             else:

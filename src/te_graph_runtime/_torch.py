@@ -13,7 +13,6 @@ from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 
-any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
 demangle: Callable[[str], str] = _C._demangle
 foreach_add = torch._foreach_add_
@@ -37,11 +36,11 @@ saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_defa
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
 
-profiler_state: Any = torch.autograd.profiler
+_profiler: Any = torch.autograd.profiler
 
 
 def is_profiling() -> bool:
-    return profiler_state._is_profiler_enabled  # type: ignore[no-any-return]
+    return _profiler._is_profiler_enabled  # type: ignore[no-any-return]
 
 
 _forward_ad_enabled = _C._is_fwd_grad_enabled

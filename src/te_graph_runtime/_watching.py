@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _device, _fsdp, _quantization, _recording, _samples, _te, _trees
+from . import _device, _fsdp, _quantization, _samples, _te, _trees
 from ._huggingface import Adapter
 from ._isolation import Isolation
 
@@ -95,7 +95,7 @@ class Watcher:
         modes = tuple(module.training for module in layer.modules())
         tensors = *_trees.flatten(call)[0], *layer.parameters()
         flows = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        context = modes, flows, _recording.autocast_dtype(), _quantization.current_options()
+        context = modes, flows, _device.autocast_dtype(), _quantization.current_options()
         self._sightings.append(Sighting(index, args, kwargs, *context, _fsdp.slots(layer)))
 
 
