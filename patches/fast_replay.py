@@ -9,6 +9,16 @@ Test: tests/test_replay_cost.py::test_host_operators_do_not_grow_with_parameters
 
 from te_sync.editing import Module
 
+# Upstream's account of each graph. It stays, as it decides when buffers go back to the pool, but
+# replay reads our record instead, so a fix to it would not reach us.
+BYPASSED = """
+    graph_callables warmup_func warmup_func_idx flatten_outputs spec static_outputs
+    static_grad_outputs grad_inputs static_grad_inputs per_callable_kwargs_keys
+    per_callable_len_user_args per_callable_module_params per_callable_output_unflatten_spec
+    per_callable_static_outputs per_callable_static_grad_outputs per_callable_static_grad_inputs
+    fwd_graphs bwd_graphs bwd_dw_graphs fwd_graph bwd_graph bwd_dw_graph
+""".split()
+
 
 def apply(module: Module) -> None:
     module.add_import("_capture", "_options")
@@ -73,3 +83,4 @@ def apply(module: Module) -> None:
         )
         """
     )
+    inner.watch(*BYPASSED)

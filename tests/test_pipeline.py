@@ -1,6 +1,7 @@
 """``_order``, buffer reuse, and the ways in which Megatron-Core uses them."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from support import Block, both, close, randn, step
 from te_graph_runtime import FallbackError, FallbackWarning, make_graphed_callables, pipeline_order
+from te_graph_runtime._progress import Progress
 
 
 def capture(order, sample=lambda: randn(grad=True), **options):
@@ -166,3 +168,12 @@ def test_tensors_stay_valid_after_reset():
     graph.reset()
     torch.cuda.empty_cache()
     close(output, value)
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_capture_shows_progress_on_a_terminal(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(Progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(Progress, "REFRESH_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    capture(pipeline_order(3))
+    assert ("CUDA graphs: capturing, forward 2/3" in capsys.readouterr().err) == is_terminal

@@ -32,11 +32,13 @@ def parse_arguments() -> argparse.Namespace:
     mode("--diff", nargs="?", const="", metavar="PATCH", help="print each patch's effect, or one's")
     mode("--review", metavar="BASE", help="print Markdown that compares with a git revision")
     mode("--matrix", action="store_true", help="print patches against the supported releases")
-    mode("--export", type=Path, metavar="DIR", help="write the series as git format-patch files")
+    mode("--export", metavar="DIR", help="write the series as git format-patch files")
     options = parser.parse_args()
 
     at_pin = options.check or options.matrix or options.review is not None
     shows = options.diff is not None or options.export is not None
+    if options.export == "":
+        parser.error("--export needs a directory")
     if options.repo is not None and options.te is None:
         parser.error("--repo needs --te, to name a tag, branch or commit")
     if options.te is not None and at_pin:
@@ -65,7 +67,7 @@ def run(project: Project, options: argparse.Namespace) -> str:
 
         generation = sync.generated(project, sync.target(project, options.te, options.repo))
         if options.export is not None:
-            return export.export(generation, options.export)
+            return export.export(generation, Path(options.export))
         blind, colour = options.ignore_whitespace, sys.stdout.isatty()
         return diffs.of_patches(generation, options.diff, ignore_whitespace=blind, colour=colour)
     with contextlib.nullcontext() if options.dry_run else sync.exclusive(project):

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from . import _arguments, _assembly, _device, _diagnosis, _isolation, _preflight, _rng, _torch
 from ._options import Options, needs_backward
 from ._pool import Pool
+from ._progress import Progress
 from ._record import Graph
 from ._recording import Recording
 from ._rehearsal import Rehearsal
@@ -52,7 +53,7 @@ class Capture:
         self.wgrad_graphs: dict[int, Graph] = {}
         self._rehearsals: dict[int, Rehearsal] = {}
         self._graph: Graph | None = None
-        self._progress = _diagnosis.Progress()
+        self._progress = Progress()
         self._captured: list[tuple[str, int]] = []
 
     @contextlib.contextmanager

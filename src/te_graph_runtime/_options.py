@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 POLICY_VARIABLE = "TE_GRAPH_RUNTIME_FALLBACK"
-WARN, ERROR, SILENT = POLICIES = ("warn", "error", "silent")
+WARN, ERROR = "warn", "error"
+POLICIES = (WARN, ERROR, "silent")
 ERROR_MODES = ("global", "thread_local", "relaxed")
 
 #: Set by `graph_layers`, which has seen that gradients flow whatever the modules' mode.
@@ -23,7 +24,7 @@ class Options:
     reuses_buffers: bool = False
     retains_graph: bool = False
     on_fallback: str | None = None
-    capture_error_mode: str = "global"
+    capture_error_mode: str = "thread_local"
     capture_stream: torch.cuda.Stream | None = None
     clone_outputs: bool = False
     direct_param_grads: bool = False

@@ -21,7 +21,8 @@ def parameter_slots(grads: Grads, parameters: Sequence[Tensor], clone: bool) -> 
 
 
 def handed_over(grads: Grads, owned: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    """Copy the gradients that `owned` marks. It may end early."""
+    """Copy the gradients that `owned`, which may end early, marks. Only the series without
+    ``fast_replay`` calls this."""
     return tuple(
         grad if grad is None else grad.clone() if own else grad.detach()
         for grad, own in itertools.zip_longest(grads, owned)

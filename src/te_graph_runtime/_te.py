@@ -108,7 +108,7 @@ def recipes() -> list[str]:
 
 
 def require_for(**options: Any) -> None:
-    """Refuse quantization options when TE is not there to honour them."""
+    """Refuse options that are in use when TE is not there to honour them."""
     used = [
         name
         for name, value in options.items()
@@ -118,7 +118,7 @@ def require_for(**options: Any) -> None:
         state = f"is installed but cannot load ({LOAD_ERROR})" if LOAD_ERROR else "is not installed"
         raise MissingTransformerEngine(
             f"`{'`, `'.join(used)}` needs Transformer Engine, which {state}. Install it with"
-            f" {INSTALL}, or leave out the quantization options."
+            f" {INSTALL}, or leave that out."
         )
 
 

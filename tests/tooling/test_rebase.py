@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 import sys
 
 import git
@@ -65,6 +66,7 @@ def test_a_reformatted_upstream_gives_an_equal_tree(checkout, te, tmp_path, styl
 def test_a_conflict_report_lists_every_failure(checkout, te):
     def renamed(text):
         text = replaced(text, "torch.cuda.Stream()", "torch.cuda.Stream(priority=1)")
+        text = replaced(text, "g.copy_(grad)", "g.add_(grad)")
         return replaced(text, "per_callable_kwargs_keys", "per_callable_keywords")
 
     output = move(checkout, te, renamed, status=1)
@@ -78,13 +80,16 @@ def test_a_conflict_report_lists_every_failure(checkout, te):
             rf"patches/{patch}.py:\d+: expected 1 match\(es\), found 0\n  pattern: ", output
         )
         assert f"line {next(n for n, line in enumerate(lines, 1) if anchor in line)}: " in output
-    assert "applied  keep_graph" in output and "UPSTREAM.md" in output
+    assert "g.add_(grad)" in output and "applied  keep_graph" in output and "UPSTREAM.md" in output
 
 
 @pytest.mark.parametrize(
     ("old", "new", "shown"),
     [
         ("g.copy_(grad)", "g.copy_(grad, non_blocking=True)", r"(?m)^ +\+ .*non_blocking=True"),
+        ("tuple(static_grad_inputs)", "tuple(static_grad_inputs[::1])", r"\+.*inputs\[::1\]"),
+        ("from .ops import Sequential", "from .ops.v2 import Sequential", r"\+from .ops.v2"),
+        ("    set_capture_end()\n", "    gc.collect()\n    set_capture_end()\n", r"\+after gc"),
         ("    set_capture_start()\n", "    set_capture_start()\n    pass\n", None),
         (
             "    need_bwd_dw_graph = {}",
@@ -99,7 +104,7 @@ def test_a_change_under_a_patch_stops_until_accepted(checkout, te, old, new, sho
 
     if shown:
         assert re.search(shown, move(checkout, te, change, status=1))
-        move(checkout, te, change, "--accept")
+        assert re.search(shown, move(checkout, te, change, "--accept"))
         checkout.sync("--te", "2.16")
     move(checkout, te, change)
     assert Project(checkout.root).lock().pin.repo == str(te)
@@ -123,3 +128,19 @@ def test_a_dropped_parameter_or_another_default_is_a_conflict(checkout, te):
 
     output = move(checkout, te, change, "--accept", status=1)
     assert "dropped the public parameter `fp8_group`" in output and "is now 4, not 3" in output
+
+
+def test_what_an_install_would_lack_is_a_conflict(checkout, te):
+    def change(text):
+        text = replaced(text, "import gc\n", "import gc\nimport numpy\n")
+        return replaced(text, "    fp8_enabled: ", "    kind=torch.float32,\n    fp8_enabled: ")
+
+    output = move(checkout, te, change, "--accept", status=1)
+    assert "imports numpy" in output and "`kind` is not a literal" in output
+
+
+def test_a_pin_whose_repository_has_gone_can_be_left(checkout, te):
+    move(checkout, te, lambda text: text + "# A fork.\n")
+    (index.cache() / f"commit-{Project(checkout.root).lock().pin.commit}.json").unlink()
+    shutil.rmtree(te)
+    assert "-> TE 2.17.0" in checkout.sync("--te", "2.17")

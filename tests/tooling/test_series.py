@@ -18,7 +18,8 @@ SLOW = ("distributed", "docs", "examples", "huggingface", "megatron")
 
 @functools.cache
 def generation():
-    return sync.generated(PROJECT, index.fetch("2.16.0"))
+    """The series on the oldest release, which absorbs no patch."""
+    return sync.generated(PROJECT, index.fetch(index.SUPPORTED[0]))
 
 
 @pytest.mark.parametrize("count", range(len(PATCHES) + 1), ids=["none", *(p.name for p in PATCHES)])

@@ -81,6 +81,8 @@ def test_a_hand_edit_is_not_overwritten_unannounced(checkout):
         (["--repo", ".", "--te=--upload-pack=x"], "is not a tag, branch"),
         (["--repo=--upload-pack=x", "--te", "main"], "is not a tag, branch"),
         (["--repo", "no-such-folder", "--te", "main"], "Cannot fetch main"),
+        (["--repo", "https://user:secret@example.invalid/te", "--te", "x"], "holds a password"),
+        (["--export", ""], "needs a directory"),
         (["--check", "--te", "2.17"], "does not go with"),
         (["--review=--output=x"], "is not a revision"),
         (["--diff", "nothing"], "There is no patch"),

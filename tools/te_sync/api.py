@@ -69,7 +69,7 @@ def signature(code: str) -> dict[str, str]:
             declarations["*"] = "*"
         declarations[parameter.arg] = f"{parameter.arg}: {_type(parameter.annotation)}"
         if default is not None:
-            declarations[parameter.arg] += f" = {ast.unparse(default)}".replace("'", '"')
+            declarations[parameter.arg] += f" = {_spelled(default)}"
     return declarations
 
 
@@ -84,6 +84,11 @@ def render(graph: str, pin: Pin, patches: Sequence[str]) -> str:
         arguments="".join(f"        {name}={name},\n" for name in declarations if name != "*"),
     )
     return seal.sealed("", text)
+
+
+def _spelled(default: ast.expr) -> str:
+    is_text = isinstance(default, ast.Constant) and isinstance(default.value, str)
+    return json.dumps(ast.literal_eval(default)) if is_text else ast.unparse(default)
 
 
 def _type(node: ast.expr | None) -> str:

@@ -114,6 +114,9 @@ class Module:
                 if node.level or (node.module or "").partition(".")[0] == UPSTREAM_PACKAGE:
                     line = patterns.first_line(ast.ImportFrom(adapter, node.names, 1))
                     indent = self.source.indent(node)
+                    origin = "." * node.level + (node.module or "")
+                    for alias in node.names:
+                        self.journal.note(f"import {alias.name}", [(origin, f"from {origin}")])
                     splices.append(Splice(*self.source.lines([node]), f"{indent}{line}\n"))
         if not splices:
             self.journal.fail(Failure(self.journal.line(), "the file imports nothing from TE"))

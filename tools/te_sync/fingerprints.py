@@ -49,15 +49,17 @@ def including(accepted: Accepted, generations: Iterable[Generation]) -> Accepted
     return merged
 
 
-def changes(accepted: Accepted, pinned: Generation, new: Generation) -> list[Change]:
+def changes(accepted: Accepted, pinned: Generation | None, new: Generation) -> list[Change]:
     """Return the edits of `new` that are neither accepted nor the same as at the pin."""
-    known = including(accepted, [pinned])
-    found = []
-    for before, after in zip(pinned.outcomes, new.outcomes, strict=True):
-        old = {(edit.line, edit.pattern): edit.text for edit in before.journal.footprints}
-        found += [
-            Change(after.patch, edit, old.get((edit.line, edit.pattern), ""))
-            for edit in after.journal.footprints
-            if edit.fingerprint not in known[after.patch.name]
-        ]
-    return found
+    known = including(accepted, [pinned] if pinned else [])
+    old = {
+        (outcome.patch.name, edit.line, edit.pattern): edit.text
+        for outcome in (pinned.outcomes if pinned else ())
+        for edit in outcome.journal.footprints
+    }
+    return [
+        Change(outcome.patch, edit, old.get((outcome.patch.name, edit.line, edit.pattern), ""))
+        for outcome in new.outcomes
+        for edit in outcome.journal.footprints
+        if edit.fingerprint not in known.get(outcome.patch.name, ())
+    ]

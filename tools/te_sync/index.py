@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
@@ -55,10 +56,10 @@ def fetch(request: str) -> Upstream:
         return _download(DISTRIBUTION)
     version = normalise(request)
     if (wheel := wheel_path(version)).exists():
-        try:
-            return upstream.from_wheel(wheel)
-        except (zipfile.BadZipFile, zlib.error, KeyError):
-            print(f"The cached {wheel} is damaged; downloading it again.", file=sys.stderr)
+        with contextlib.suppress(zipfile.BadZipFile, zlib.error, KeyError):
+            if (found := upstream.from_wheel(wheel)).pin.version == version:
+                return found
+        print(f"The cached {wheel} is damaged; downloading it again.", file=sys.stderr)
     return _download(f"{DISTRIBUTION}=={version}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,3 +51,10 @@ class Journal:
     def fail(self, failure: Failure) -> None:
         if failure not in self.failures:
             self.failures.append(failure)
+
+    def note(self, pattern: str, traces: Iterable[tuple[str, str]]) -> None:
+        """Record what the running edit depends on, given as `footprints` describes it."""
+        structure, text = zip((pattern, pattern), *traces, strict=True)
+        self.footprints.append(
+            Footprint(self.line(), pattern, "\n".join(structure), "\n".join(text))
+        )

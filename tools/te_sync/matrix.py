@@ -26,7 +26,11 @@ def matrix(project: Project, accept: bool) -> str:
 
     failed = [generation for generation in by_input.values() if not generation.ok]
     accepted = fingerprints.read(project)
+    news = []
     if accept and not failed:
+        news = [
+            report.changed(fingerprints.changes(accepted, pinned, g)) for g in by_input.values()
+        ]
         accepted = fingerprints.including({}, by_input.values())
         project.write({FINGERPRINTS: fingerprints.dumps(accepted)})
 
@@ -39,7 +43,7 @@ def matrix(project: Project, accept: bool) -> str:
             f"{table}\n\nRead each change with `--te VERSION --dry-run`, then record them all with"
             " `--matrix --accept`."
         )
-    return table
+    return "\n\n".join([*(f"Accepted:\n\n{text}" for text in news if text), table])
 
 
 def _cells(accepted: fingerprints.Accepted, pinned: Generation, column: Generation) -> list[str]:

@@ -33,7 +33,7 @@ class Project:
 
     def read(self, path: Path) -> str | None:
         file = self.root / path
-        return file.read_text(encoding="utf-8-sig") if file.exists() else None
+        return file.read_text("utf-8-sig", "replace") if file.exists() else None
 
     def is_fresh(self) -> bool:
         """Say whether the generated runtime is the one that the lock and the patches describe."""

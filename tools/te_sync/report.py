@@ -43,8 +43,8 @@ def changed(changes: Sequence[Change]) -> str:
         old, new = change.old_text.splitlines(), change.new.text.splitlines()
         lines = list(difflib.unified_diff(old, new, lineterm=""))[2:]
         sections.append(
-            f"patches/{change.patch.path.name}:{change.new.line}: upstream changed the code that"
-            f" this edit discards, or moved its anchor\n  pattern: {change.new.pattern}\n"
+            f"patches/{change.patch.path.name}:{change.new.line}: upstream changed or moved code"
+            f" that this edit discards or relies on\n  pattern: {change.new.pattern}\n"
             + textwrap.indent("\n".join(lines), "    ")
         )
     return "\n\n".join(sections)

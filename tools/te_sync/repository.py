@@ -7,7 +7,6 @@ import re
 import sys
 import tempfile
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import git
 
@@ -24,7 +23,7 @@ def fetch(repo: str, ref: str) -> Upstream:
     """Return the files at a tag, branch, commit or ``pull/N/head``, pinned by commit."""
     if repo.startswith("-") or not re.fullmatch(r"\w[^\s:*^~?\[\\]*", ref):
         raise SyncError(f"{ref!r} in {repo!r} is not a tag, branch, commit or pull/N/head.")
-    if urlsplit(repo).password:
+    if re.match(r"\w+://[^/@]*:[^/@]*@", repo):
         raise SyncError("The URL holds a password, which would be locked. Use a credential helper.")
     if Path(repo).exists():
         repo = str(Path(repo).resolve())

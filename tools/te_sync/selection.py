@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from . import fragments, patterns
-from .journal import Failure, Footprint
+from . import footprints, fragments, patterns
+from .journal import Failure
 from .source import EditError, Source, Splice
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Selection:
 
     def remove(self) -> None:
         """Remove each statement, with the comments directly above it."""
-        self._edit(lambda source, match: self._cut(source, match, ""), kept="")
+        self._edit(lambda source, match: self._cut(source, match, ""), kept="", takes_away=True)
 
     def insert_before(self, template: str) -> None:
         """Add statements before the statement that holds each match."""
@@ -146,7 +146,17 @@ class Selection:
             block = source.read(*source.lines(self._statements(source, match), comments=True))
             return self._insertion(source, targets[0], template, after=False, block=block)
 
-        self._edit(arrival, lambda source, match: self._cut(source, match, leave))
+        self._edit(arrival, lambda source, match: self._cut(source, match, leave), takes_away=True)
+
+    def watch(self, *names: str) -> None:
+        """Change nothing, but stop a rebase at any change to the code that mentions these names.
+
+        For upstream code that stays in the file although our modules now do its job.
+        """
+        if found := self.matches():
+            roots = (node for match in found for node in match.nodes)
+            traces = footprints.mentions(self.module.source, roots, names)
+            self.module.journal.note("watched code", traces)
 
     def matches(self) -> list[Match] | None:
         """Return the matches, or None after noting that their number is wrong."""
@@ -159,7 +169,12 @@ class Selection:
     def _fail(self, line: int, problem: str) -> None:
         self.module.journal.fail(Failure(line, problem, self.pattern, self.scope_name))
 
-    def _edit(self, *splicers: Callable[[Source, Match], Splice], kept: str = "$_") -> None:
+    def _edit(
+        self,
+        *splicers: Callable[[Source, Match], Splice],
+        kept: str = "$_",
+        takes_away: bool = False,
+    ) -> None:
         """Make an edit. `kept` is the template, which shows what survives of each match."""
         if (found := self.matches()) is None:
             return
@@ -173,16 +188,15 @@ class Selection:
             self._fail(journal.line(), str(error))
             return
         used = set(re.findall(r"\$(\w+)", kept))
-        structure, text = [self.pattern], []
+        traces: list[footprints.Trace] = []
         for match in found:
-            context = source.context(match.nodes[0])
-            lost = [] if "_" in used else list(match.nodes)
-            carried = [node for name, node in match.holes.items() if name in used]
-            structure += [*context, patterns.canonical(lost, carried)]
-            text += [f"under {header}" for header in context]
-            text += map(ast.unparse, lost) if lost else [self.pattern]
-        footprint = Footprint(journal.line(), self.pattern, "\n".join(structure), "\n".join(text))
-        journal.footprints.append(footprint)
+            traces += footprints.place(source, match.nodes[0])
+            if takes_away:
+                traces += footprints.predecessor(source, match.nodes[0])
+            if "_" not in used:
+                carried = [node for name, node in match.holes.items() if name in used]
+                traces.append(footprints.discarded(match.nodes, carried))
+        journal.note(self.pattern, traces)
 
     def _cut(self, source: Source, match: Match, leave: str) -> Splice:
         run = self._statements(source, match)

@@ -44,11 +44,14 @@ def generated(project: Project, upstream: Upstream) -> Generation:
 
 def sync(project: Project, upstream: Upstream, *, accept: bool, force: bool, dry_run: bool) -> str:
     """Generate from `upstream` and pin it. Return the report."""
-    old_pin = project.lock().pin
-    generation = generated(project, upstream)
-    files = _files(project, generation)
-    if upstream.pin.input_sha256 != old_pin.input_sha256:
-        files[FINGERPRINTS] = _accepted_after_move(project, generation, accept)
+    old_pin, accepted = project.lock().pin, ""
+    if upstream.pin.input_sha256 == old_pin.input_sha256:
+        generation = generated(project, upstream)
+        files = _files(project, generation)
+    else:
+        generation = generate(project, upstream, project.patches())
+        table, accepted = _vet_move(project, generation, accept)
+        files = {**_files(project, generation), FINGERPRINTS: table}
     outdated = project.outdated(files)
     if not force:
         refuse_hand_edits(project, outdated)
@@ -57,7 +60,7 @@ def sync(project: Project, upstream: Upstream, *, accept: bool, force: bool, dry
     verb = "Would write" if dry_run else "Wrote"
     title = str(upstream.pin) if upstream.pin == old_pin else f"{old_pin} -> {upstream.pin}"
     ending = f"{verb} {', '.join(map(str, outdated))}" if outdated else "Nothing to do."
-    return f"{title}\n{report.statuses(generation)}\n{ending}"
+    return "\n".join(filter(None, [title, report.statuses(generation), accepted, ending]))
 
 
 def check(project: Project) -> str:
@@ -93,27 +96,39 @@ def _files(project: Project, generation: Generation) -> dict[Path, str]:
         generation.upstream.pin, series.digest(patches), sha256(files[GRAPH])
     ).dumps()
     if (manual := project.read(MANUAL)) is not None:
-        files[MANUAL] = _TABLE.sub(lambda _: markdown.patch_table(generation), manual)
+        files[MANUAL], tables = _TABLE.subn(lambda _: markdown.patch_table(generation), manual)
+        if tables != 1:
+            raise SyncError(f"{MANUAL} needs one pair of <!-- patches --> and <!-- /patches -->.")
     return files
 
 
-def _accepted_after_move(project: Project, new: Generation, accept: bool) -> str:
-    """Stop at changes that nobody has accepted; else return the new fingerprints file."""
-    accepted = fingerprints.read(project)
-    pinned = generate(project, project.pinned_upstream(), project.patches())
-    changes = fingerprints.changes(accepted, pinned, new)
-    committed = project.read(API)
-    dropped = api.signature(committed).keys() - api.signature(new.graph()) if committed else set()
-    if (changes or dropped) and not accept:
-        sections = [
-            report.statuses(new),
-            report.changed(changes),
-            *(f"The public parameter `{name}` would be dropped." for name in sorted(dropped)),
-            "Nothing was written. Carry over any fix that matters into the patch or its module,\n"
-            "then run the same command with --accept.",
-        ]
+def _vet_move(project: Project, new: Generation, accept: bool) -> tuple[str, str]:
+    """Stop at conflicts and unaccepted changes. Return the fingerprints, and what was accepted."""
+    try:
+        pinned = generate(project, project.pinned_upstream(), project.patches())
+        sections = []
+    except SyncError as error:  # A pin whose source has gone must not keep us from leaving it.
+        pinned, sections = None, [f"The old pin cannot be had, so only new code is shown. {error}"]
+    known = fingerprints.read(project)
+    changes = [report.changed(fingerprints.changes(known, pinned, new))]
+    if not new.ok:
+        sections += [report.statuses(new), *changes, report.conflicts(new)]
         raise ConflictError("\n\n".join(filter(None, sections)))
-    return fingerprints.dumps(fingerprints.including(accepted, [pinned, new]))
+
+    committed = project.read(API)
+    old_names = (
+        api.signature(committed).keys() if committed and seal.is_intact(committed) else set()
+    )
+    dropped = sorted(old_names - api.signature(new.graph()).keys())
+    changes += [f"The public parameter `{name}` would be dropped." for name in dropped]
+    if (shown := "\n\n".join(filter(None, changes))) and not accept:
+        advice = (
+            "Nothing was written. Carry over any fix that matters into the patch or its module,\n"
+            "then run the same command with --accept."
+        )
+        raise ConflictError("\n\n".join([*sections, report.statuses(new), shown, advice]))
+    table = fingerprints.dumps(fingerprints.including(known, filter(None, [pinned, new])))
+    return table, shown and f"\nAccepted:\n\n{shown}\n"
 
 
 def _is_hand_edited(project: Project, path: Path) -> bool:

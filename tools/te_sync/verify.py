@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import symtable
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from pyflakes import checker, messages
 
-from .editing import UPSTREAM_PACKAGE, functions_named
+from .api import FUNCTION
+from .editing import UPSTREAM_PACKAGE, functions_named, parameters_of
 from .source import Source
 
 _UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.ImportStarUsed)
@@ -26,9 +28,18 @@ def problems(source: Source, package: Path) -> list[str]:
         for message in checker.Checker(ast.parse(source.text)).messages
         if isinstance(message, _UNDEFINED)
     ]
-    if len(functions_named(source.tree, "make_graphed_callables")) != 1:
-        found.append("it does not define make_graphed_callables exactly once")
-    return found + list(_import_problems(source.tree, package))
+    return [*found, *_signature_problems(source.tree), *_import_problems(source.tree, package)]
+
+
+def _signature_problems(tree: ast.Module) -> Iterator[str]:
+    """The signature is copied into ``_api.py``, which has none of this file's names."""
+    functions = functions_named(tree, FUNCTION)
+    if len(functions) != 1:
+        yield f"it does not define {FUNCTION} exactly once"
+        return
+    for parameter, default in parameters_of(functions[0]).items():
+        if default and any(isinstance(node, ast.Name) for node in ast.walk(default)):
+            yield f"the default of `{parameter.arg}` is not a literal: make it one in a patch"
 
 
 def _import_problems(tree: ast.Module, package: Path) -> Iterator[str]:
@@ -38,8 +49,11 @@ def _import_problems(tree: ast.Module, package: Path) -> Iterator[str]:
         names = [alias.name for alias in node.names]
         if isinstance(node, ast.Import) or not node.level:
             modules = names if isinstance(node, ast.Import) else [node.module or ""]
-            if any(module.startswith(UPSTREAM_PACKAGE) for module in modules):
-                yield f"line {node.lineno} still imports TE: take the name from the adapter, _te.py"
+            for top in (module.partition(".")[0] for module in modules):
+                if top == UPSTREAM_PACKAGE:
+                    yield f"line {node.lineno} still imports TE: take the name from _te.py"
+                elif top != "torch" and top not in sys.stdlib_module_names:
+                    yield f"line {node.lineno} imports {top}, but an install has only torch"
             continue
         for module in [node.module] if node.module else names:
             path = package / f"{module}.py"
