@@ -36,6 +36,7 @@ def measure(title, names):
     build = contenders.inference_call if is_call else contenders.training_step
     steps, memory = {}, {}
     torch.compiler.reset()
+    torch._C._cuda_clearCublasWorkspaces()  # Or freeing the last workload's would count as a gain.
     with torch.set_grad_enabled(not is_call):
         # torch.compile frees every cuBLAS workspace, so it goes before those who have one.
         chosen = (name for name in names if contenders.applies(name, workload))
