@@ -61,9 +61,8 @@ def test_text_in_markdown_stays_text():
 
 def test_the_series_applies_to_every_release_with_accepted_fingerprints(checkout):
     before = checkout.snapshot()
-    header, _, *rows = (
-        re.findall(r"[\w.]+", line) for line in checkout.sync("--matrix").splitlines()
-    )
+    table = re.findall(r"(?m)^\|.*", checkout.sync("--matrix"))
+    header, _, *rows = (re.findall(r"[\w.]+", line) for line in table)
     assert header[1:] == list(index.SUPPORTED)
     for name, *cells in rows:
         absorbed = 3 * (name in ("param_grad_lifetime", "capture_time_hooks"))
