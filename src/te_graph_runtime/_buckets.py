@@ -1,4 +1,4 @@
-"""Capture what `graph_layers` saw: one capture for each shape, all in one pool."""
+"""Capture what `graph_layers` saw: one capture for each shape, with the shapes sharing memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every private torch call that the runtime's own modules make. Checked on torch 2.8 to 2.13."""
+"""Every private torch call that the runtime's own modules make. Checked on torch 2.8 to 2.16."""
 
 from __future__ import annotations
 
