@@ -8,58 +8,58 @@ from typing import Any
 from torch import Tensor
 
 from . import _autograd, _device, _quantization, _torch
-from ._module_state import FROZEN
 from ._record import Record
 from ._signature import UNCAPTURED_TENSOR
 from .errors import Mismatch
 
 #: Frameworks that schedule with `_order` rely on these being replayed as if they matched.
 _TOLERATED = ("dtype", UNCAPTURED_TENSOR)
+_FROZEN = Mismatch("parameter", "a parameter was frozen after the capture")
 
 
 class Admission:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._tensors = record.signature.tensors
-        self._module_mismatch = record.state.mismatch
+        self._signature, self._state = record.signature, record.state
+        self._autocast, self._quantization = record.autocast, record.quantization
         self._caches_weights = record.options.caches_weights
-        self._without_grad = [
-            i for i, s in enumerate(record.signature.slots) if not s.requires_grad
-        ]
+        self._without_grad = tuple(
+            i for i, slot in enumerate(record.signature.slots) if not slot.requires_grad
+        )
         # Dropping an unwanted gradient is autograd's job, so it fails for those that bypass it.
         self._may_freeze = record.wgrad is None and not (record.backward and record.backward.fused)
-        #: Whether some parameter that was trainable at capture was frozen at the last call.
+        self._asks_frozen = record.options.direct_param_grads or not self._may_freeze
+        #: With direct gradients: whether a parameter had been frozen by the last call.
         self.has_frozen = False
 
     def check(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool, tolerated: list[Mismatch]
     ) -> Sequence[Tensor] | Mismatch:
         """Return the call's tensors, or the first thing that differs from the capture."""
-        record = self._record
-        tensors = self._tensors(args, kwargs, tolerated)
+        tensors = self._signature.tensors(args, kwargs, tolerated)
         for problem in tolerated:
-            if not (record.is_scheduled and problem.cause in _TOLERATED):
+            if not (self._record.is_scheduled and problem.cause in _TOLERATED):
                 return problem
         for index in self._without_grad:
             # A reentrant checkpoint hides the grad mode that its recomputation will have.
             if tensors[index].requires_grad and (grad or _torch.in_function_forward()):
                 if not self._is_dead_end(tensors[index]):
-                    detail = "needs a gradient; its sample did not"
-                    return Mismatch(
-                        "requires_grad", f"`{record.signature.slots[index].path}` {detail}"
-                    )
-        if record.autocast is not None or _device.is_autocast_enabled():
-            if (dtype := _device.autocast_dtype()) != record.autocast:
-                was, now = (value or "off" for value in (record.autocast, dtype))
+                    name = f"`{self._signature.slots[index].path}`"
+                    return Mismatch("requires_grad", f"{name} needs a gradient; its sample did not")
+        if self._autocast is not None or _device.is_autocast_enabled():
+            if (dtype := _device.autocast_dtype()) != self._autocast:
+                was, now = (value or "off" for value in (self._autocast, dtype))
                 return Mismatch("autocast", f"autocast was {was} at capture, but is now {now}")
-        if record.quantization is not None and (mismatch := record.quantization.mismatch()):
+        if self._quantization is not None and (mismatch := self._quantization.mismatch()):
             return mismatch
         if self._caches_weights:
             _quantization.first_microbatch(kwargs)
-        mismatch = self._module_mismatch()
-        self.has_frozen = mismatch is FROZEN
-        if mismatch and not (self.has_frozen and self._may_freeze):
+        if mismatch := self._state.mismatch():
             return mismatch
+        if self._asks_frozen:
+            self.has_frozen = self._state.has_frozen()
+            if self.has_frozen and not self._may_freeze:
+                return _FROZEN
         return tensors
 
     def _is_dead_end(self, tensor: Tensor) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from . import _torch
+from .errors import ReplayError
 
 if TYPE_CHECKING:
     from ._replay import Replay
@@ -28,19 +29,27 @@ class Call:
     #: Whether a later graph has already written into this one's gradient buffers.
     has_received = False
     rng_position = (0, 0)
-    saved_versions: Sequence[int] = ()
+    #: The sum of the versions, at the forward, of what the backward reads.
+    versions = 0
     #: For inputs that are another replay's output: that call, the output's index and the tensor.
     sources: Mapping[int, tuple[Call, int, Tensor]] = {}
+    stream = event = None
 
-    def __init__(self, replay: Replay, name: str, stream: Any, event: Any) -> None:
-        self.replay, self.name, self.stream, self.event = replay, name, stream, event
+    def __init__(self, replay: Replay, name: str) -> None:
+        self.replay, self.name = replay, name
+
+    def overwritten(self) -> ReplayError:
+        return ReplayError(
+            f"{self.name}: {self.overwritten_by}, which shares its memory pool, ran out of the"
+            " captured order and may have overwritten what this pass reads. Keep to that order, or"
+            " capture the modules in separate calls."
+        )
 
 
 class Graphed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, kwargs: Mapping[str, Any], *tensors: Tensor) -> Any:
-        ctx.call = call
-        ctx.set_materialize_grads(False)
+        ctx.call, ctx.materialize_grads = call, False
         return call.replay.forward_in_node(ctx, call, kwargs, tensors)
 
     @staticmethod
@@ -50,7 +59,7 @@ class Graphed(torch.autograd.Function):
 
 
 apply = _torch.direct_apply(Graphed)
-Node: Any = _torch.node_type(Graphed)
+Node: Any = _torch.direct_node_type(Graphed)
 
 
 def is_from_inference_graph(tensor: Tensor) -> bool:

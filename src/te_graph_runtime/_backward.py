@@ -1,38 +1,18 @@
-"""Replay the backward and wgrad graphs of one entry, and hand their gradients over."""
+"""Replay the backward graph of one entry, and hand its gradients over."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _torch, _wgrad
+from . import _torch
 from ._autograd import Call
+from ._delayed import WgradReplay
 from ._direct import DirectGradients
 from ._record import Graph, Record
 from .errors import ReplayError
-
-
-def launch(graph: Graph, label: str, stream: Any, event: Any) -> None:
-    """Launch on `stream`, if one is given. The current stream then waits for `event`, which the
-    graph records, or else for the whole graph."""
-    named = (
-        torch.profiler.record_function(label) if _torch.is_profiling() else contextlib.nullcontext()
-    )
-    with named:
-        if stream is None or stream == (current := torch.cuda.current_stream()):
-            graph.launch()
-            return
-        stream.wait_stream(current)
-        with torch.cuda.stream(stream):
-            graph.launch()
-        if event is None:
-            current.wait_stream(stream)
-        else:
-            current.wait_event(event)
 
 
 class BackwardReplay:
@@ -43,7 +23,7 @@ class BackwardReplay:
         self._graph, self._pool = backward.graph, backward.graph.pool
         self._grad_outputs = [(i, g) for i, g in enumerate(backward.grad_outputs) if g is not None]
         outputs = [] if options.clone_outputs else [record.outputs[i] for i in record.saved_outputs]
-        self._saved = [*outputs, *record.saved_parameters]
+        self._saved = (*outputs, *record.saved_parameters)
         self.rewinds = backward.rewinds if backward.rewinds.spares else None
         self.aliased_parameters = tuple(parameter for parameter, _ in backward.aliased)
         #: The node's inputs after the tensors of the call, in the order of their gradients.
@@ -55,15 +35,15 @@ class BackwardReplay:
         # Retained activations are never freed, so no later graph of the capture can use them.
         self._is_repeatable = options.retains_graph and not options.reuses_buffers
         self._end = record.horizon if self._is_repeatable else self._graph.time
-        self._wgrad_due: Call | None = None
-        self.count = self.wgrad_count = 0
+        self._start = record.forward.time
+        self.wgrad = WgradReplay(key, record, record.wgrad) if record.wgrad else None
+        self.count = 0
 
     def expect(self, call: Call) -> None:
         """Note that the pool now holds this call's activations."""
         call.overwritten_by = None
-        if self._saved:
-            call.saved_versions = list(map(_torch.version_of, self._saved))
-        self._pool.hold(self._key, call, self._record.forward.time, self._end)
+        call.versions = sum(map(_torch.version_of, self._saved))
+        self._pool.hold(self._key, call, self._start, self._end)
 
     def run(
         self, call: Call, grads: Sequence[Tensor | None], needed: Sequence[bool]
@@ -79,7 +59,7 @@ class BackwardReplay:
         if call.stream is not None or _torch.is_profiling():
             # The graph may record its event before it has packed the gradients that we copy.
             event = None if backward.owned else call.event
-            launch(self._graph, f"{record.name} backward", call.stream, event)
+            self._graph.launch_as(f"{record.name} backward", call.stream, event)
         else:
             self._graph.launch()
         self.count += 1
@@ -113,46 +93,24 @@ class BackwardReplay:
             results.append(None)  # The anchor.
         return tuple(results)
 
-    def run_wgrad(self) -> None:
-        record, call = self._record, self._wgrad_due
-        if record.wgrad is None:
-            return
-        if call is None:
-            raise ReplayError(f"{record.name}: call backward_dw() once after each backward.")
-        self._wgrad_due, call.is_owed_a_pass = None, False
-        self._pool.release(self._key)
-        if call.overwritten_by is not None:
-            raise _overwritten(call)
-        graph = record.wgrad.graph
-        graph.pool.clear_for(graph.time, record.name)
-        launch(graph, f"{record.name} wgrad", None, None)
-        self.wgrad_count += 1
-        _wgrad.publish(record.wgrad.gradients)
-        _wgrad.run_hooks(record.wgrad.modules)
-
-    @property
-    def is_wgrad_due(self) -> bool:
-        return self._wgrad_due is not None
-
     def _check(self, call: Call) -> None:
         name = self._record.name
         if torch.is_grad_enabled():
             raise ReplayError(f"{name} cannot be differentiated twice (create_graph=True).")
-        if self._wgrad_due is not None or not (call.is_owed_a_pass or self._is_repeatable):
+        if (self.wgrad and self.wgrad.due) or not (call.is_owed_a_pass or self._is_repeatable):
             raise ReplayError(
                 f"{name}: a second backward through one forward needs a capture with"
                 " retain_graph_in_backward=True, without buffer reuse or a delayed wgrad."
             )
         if call.overwritten_by is not None:
-            raise _overwritten(call)
-        if self._saved:
-            if list(map(_torch.version_of, self._saved)) != call.saved_versions:
-                raise ReplayError(
-                    f"{name}: a parameter or an output that the backward reads was modified by an"
-                    " inplace operation after the forward. Step the optimizer after the backward;"
-                    " to change outputs in place, capture with clone_outputs=True."
-                )
-        if call.is_direct and self.direct is not None and not self.direct.is_unobserved():
+            raise call.overwritten()
+        if sum(map(_torch.version_of, self._saved)) != call.versions:
+            raise ReplayError(
+                f"{name}: a parameter or an output that the backward reads was modified by an"
+                " inplace operation after the forward. Step the optimizer after the backward;"
+                " to change outputs in place, capture with clone_outputs=True."
+            )
+        if call.is_direct and self.direct and not self.direct.is_unobserved():
             raise ReplayError(
                 f"{name}: a gradient hook was registered between the forward and the backward,"
                 " and direct_param_grads would skip it. Register it before the forward."
@@ -188,10 +146,8 @@ class BackwardReplay:
             assert record.quantization is not None
             record.quantization.update_backward_scales()
         call.has_received = False
-        if record.wgrad is not None:
-            self._wgrad_due, graph = call, record.wgrad.graph
-            end = graph.time if graph.pool is self._pool else record.horizon
-            self._pool.hold(self._key, call, self._graph.time, end)
+        if self.wgrad is not None:
+            self.wgrad.expect(call)
         else:
             call.is_owed_a_pass = False
             if not self._is_repeatable:
@@ -210,27 +166,17 @@ class BackwardReplay:
             or (receiver._record.options.reuses_buffers and not receiver._follows(self._graph))
         ):
             return grad.clone()
-        source.has_received = True
-        link = receiver._backward.link
-        if (
-            link is not None
-            and link.source is grad
-            and link.index == index
-            and not self._pool.is_checkpointed
-        ):
-            self._pool.in_transit = source
-            return grad
-        static = receiver._backward.grad_outputs[index]
+        backward = receiver._backward
+        static, link = backward.grad_outputs[index], backward.link
         assert static is not None
+        is_read_in_place = static is grad or (link and link.source is grad and link.index == index)
+        if is_read_in_place and not self._pool.is_checkpointed:
+            source.has_received, self._pool.in_transit = True, source
+            return grad
+        if static is backward.shared:  # Another graph may yet write to it.
+            return grad.clone()
+        source.has_received = True
         return static.copy_(grad)
 
     def _follows(self, graph: Graph) -> bool:
         return self._pool is graph.pool and self._graph.time == graph.time + 1
-
-
-def _overwritten(call: Call) -> ReplayError:
-    return ReplayError(
-        f"{call.name}: {call.overwritten_by}, which shares its memory pool, ran out of the captured"
-        " order and may have overwritten what this pass reads. Keep to that order, or capture the"
-        " modules in separate calls."
-    )

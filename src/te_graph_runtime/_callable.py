@@ -90,13 +90,14 @@ class GraphedCallable:
 
     def backward_dw(self) -> None:
         """Compute the weight gradients that the last backward left for later."""
-        delayed = [r.backward_replay for r in self.replays if r.backward_replay and r.record.wgrad]
-        if due := [backward for backward in delayed if backward.is_wgrad_due]:
-            due[-1].run_wgrad()
+        backwards = (replay.backward_replay for replay in self.replays)
+        delayed = [backward.wgrad for backward in backwards if backward and backward.wgrad]
+        if due := [wgrad for wgrad in delayed if wgrad.due]:
+            due[-1].run()
         elif (
             delayed and self.module.training and not (_te.is_capturing() or _device.is_capturing())
         ):
-            delayed[0].run_wgrad()  # It raises, saying that none is due.
+            delayed[0].run()  # It raises, saying that none is due.
         elif eager := getattr(type(self.module), "backward_dw", None):
             if delayed or not self.replays:
                 eager(self.module)

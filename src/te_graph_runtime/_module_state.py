@@ -1,210 +1,66 @@
-"""What a graph has baked in about its module, and a quick check that it still holds."""
+"""The check on every call that a module is still as it was captured."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import gc
+from operator import attrgetter, getitem, is_
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import _memory, _settings, _te, _torch, _trees
+from . import _settings, _torch
+from ._watchlist import Watchlist
 from .errors import Mismatch
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_MODELESS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.GELU, nn.SiLU, nn.ReLU)
-_MISSING: Any = object()
-
-#: Not always a mismatch: the graph only computes a gradient that autograd will now drop.
-FROZEN = Mismatch("parameter", "a parameter was frozen after the capture")
+_address_of = Tensor.data_ptr
+_requires_grad = attrgetter("requires_grad")
 
 
 class ModuleState:
-    """Watches parameters, buffers, children, modes, hooks and settings.
+    """A `Watchlist` as columns, which is asked for the cause only when one of them differs."""
 
-    The quick check loops over flat lists of plain tuples, which is the fastest form that Python
-    has. Only when it fails does a slow one look for the cause, or find the change harmless.
-    """
-
-    def __init__(
-        self,
-        module: nn.Module,
-        before: _settings.Snapshot,
-        *,
-        foreign: Sequence[Tensor],
-        objects: Sequence[_trees.Constant],
-        stored: Collection[tuple[int, str]],
-        moving: Sequence[Tensor],
-        managed: bool,
-    ) -> None:
-        """`stored` are places that the forward only writes to, and `moving` parameters may change
-        their address. With `managed`, a framework runs the modules' hooks itself."""
-        self._before, self._stored, self._managed = before, stored, managed
-        self._entries: list[tuple[Mapping[Any, Any], Any, Any]] = []
-        self._contents: list[tuple[Mapping[str, Any], str, Any]] = []
-        self._labels: dict[tuple[int, Any], tuple[str, str]] = {}
-        self._sizes: list[tuple[Mapping[Any, Any], int]] = []
-        self._size_labels: dict[int, Mismatch] = {}
-        #: Attribute tables in which a new key could hide something of the class.
-        self._shadowable: dict[int, tuple[str, type, set[str]]] = {}
-        self._hooks: list[tuple[str, Mapping[int, Any], set[int]]] = []
-        self._hooks_registered, self._has_collectors = -1, False
-        for name, child in module.named_modules():
-            self._watch_module(f"{name}." if name else "", child)
-        if self._hooks:
-            self._hooks += [
-                ("all modules", table, set(table)) for table in _torch.global_hook_tables()
-            ]
-        for constant in objects:
-            self._watch_settings(f"{constant.path}.", constant.value, "constant")
-            self._watch_old_tensors(f"{constant.path}.", constant.value, "constant")
-        del self._before
-
-        self._names = {id(tensor): ("parameter", "a tensor that it uses") for tensor in foreign}
-        tensors = {id(tensor): tensor for tensor in foreign}
-        for table, key, value in self._entries:
-            if isinstance(value, Tensor):
-                cause, name = self._labels[id(table), key]
-                tensors[id(value)] = value
-                self._names.setdefault(id(value), (cause, f"`{name}`"))
-        self._moving = [(tensor, tensors.pop(id(tensor)).requires_grad) for tensor in moving]
-        plain = [tensor for tensor in tensors.values() if not tensor.is_sparse]
-        self._tensors = [(tensor, tensor.data_ptr(), tensor.requires_grad) for tensor in plain]
-        # While the old memory is held, nothing new can take its address.
-        self._held = [tensor.untyped_storage() for tensor in plain if _memory.is_plain(tensor)]
+    def __init__(self, watchlist: Watchlist) -> None:
+        self._watchlist = watchlist
+        self._registries = tuple(watchlist.registries)
+        self._fixed, self._addresses = tuple(watchlist.fixed), watchlist.addresses
+        self._trainable, self._frozen = tuple(watchlist.trainable), tuple(watchlist.frozen)
+        self._hooks_registered = -1 if watchlist.hooks else None
+        self._has_collectors = False
+        self._read_columns()
 
     def mismatch(self) -> Mismatch | None:
+        gc.get_referents(*self._registries)
         try:
-            for table, key, value in self._entries:
-                if table[key] is not value:
-                    return self._explain()
-            for table, key, value in self._contents:
-                if table[key] != value:
-                    return self._explain()
+            is_same = (
+                all(map(is_, map(getitem, self._tables, self._keys), self._values))
+                and [*map(_address_of, self._fixed)] == self._addresses
+                and [*map(len, self._sized)] == self._sizes
+            )
+            for table, key, contents in self._contents:
+                is_same = is_same and table[key] == contents
         except (KeyError, RuntimeError):  # Gone, or now compared with a tensor.
-            return self._explain()
-        for tensor, address, trainable in self._tensors:
-            if tensor.data_ptr() != address or tensor.requires_grad is not trainable:
-                return self._explain()
-        for table, size in self._sizes:
-            if len(table) != size:
-                return self._explain()
-        if self._hooks and (changed := self._changed_hooks()):
-            return changed
-        return self._trainability() if self._moving else None
-
-    def _explain(self) -> Mismatch | None:
-        for watched in (self._entries, self._contents):
-            for index, (table, key, old) in enumerate(watched):
-                if (new := table[key] if key in table else _MISSING) is old:
-                    continue
-                cause, name = self._labels[id(table), key]
-                if cause != "parameter" and _is_equivalent(old, new):
-                    watched[index] = table, key, _settings.contents(new)
-                elif all(
-                    isinstance(v, _settings.SCALARS) or _settings.is_plain_container(v)
-                    for v in (old, new)
-                ):
-                    return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {new!r}")
-                else:
-                    return Mismatch(cause, f"`{name}` was replaced after the capture")
-        for tensor, address, _ in self._tensors:
-            if tensor.data_ptr() != address:
-                (cause, name), now = self._names[id(tensor)], _trees.describe(tensor)
-                return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
-        for index, (table, size) in enumerate(self._sizes):
-            if len(table) != size:
-                if mismatch := self._size_labels.get(id(table)) or self._shadowed(table):
+            is_same = False
+        if is_same is not True:
+            if mismatch := self._watchlist.changed():
+                return mismatch
+            self._read_columns()
+        if self._frozen and any(map(_requires_grad, self._frozen)):
+            return self._watchlist.unfrozen()
+        if self._hooks_registered is not None:
+            if (registered := _torch.hooks_registered()) != self._hooks_registered:
+                if mismatch := self._watchlist.changed_hooks():
                     return mismatch
-                self._sizes[index] = table, len(table)
-        return self._changed_hooks() or self._trainability([(t, f) for t, _, f in self._tensors])
-
-    def _shadowed(self, table: Mapping[str, Any]) -> Mismatch | None:
-        prefix, kind, known = self._shadowable[id(table)]
-        for key in table.keys() - known:
-            is_our_forward = key == "forward" and not prefix
-            if hasattr(kind, key) and not (is_our_forward or _settings.is_ours(key, table[key])):
-                return Mismatch("attribute", f"`{prefix}{key}` was set after the capture")
+                self._hooks_registered = registered
+                self._has_collectors = self._watchlist.has_collectors
+            if self._has_collectors and (wanted := _settings.collected_outputs()):
+                return Mismatch("hook", f"transformers collects {wanted} with hooks inside it")
         return None
 
-    def _changed_hooks(self) -> Mismatch | None:
-        if (registered := _torch.hooks_registered()) != self._hooks_registered:
-            for name, table, known in self._hooks:
-                for number, hook in table.items():
-                    if _settings.is_idle_hook(hook):
-                        self._has_collectors = True
-                    elif number not in known:
-                        return Mismatch("hook", f"the hooks of {name} changed after the capture")
-            self._hooks_registered = registered
-        if self._has_collectors and (wanted := _settings.collected_outputs()):
-            return Mismatch("hook", f"transformers collects {wanted} with hooks inside it")
-        return None
+    def has_frozen(self) -> bool:
+        """Say whether a parameter that was trainable at capture no longer is."""
+        return not all(map(_requires_grad, self._trainable))
 
-    def _trainability(self, fixed: Sequence[tuple[Tensor, bool]] = ()) -> Mismatch | None:
-        verdict = None
-        for tensor, trainable in (*fixed, *self._moving):
-            if tensor.requires_grad and not trainable:
-                cause, name = self._names[id(tensor)]
-                return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
-            if trainable and not tensor.requires_grad:
-                verdict = FROZEN
-        return verdict
-
-    def _watch(self, table: Mapping[Any, Any], key: Any, cause: str, name: str) -> None:
-        if (id(table), key) not in self._stored:
-            value = table[key]
-            watched = self._contents if _settings.is_plain_container(value) else self._entries
-            watched.append((table, key, _settings.contents(value)))
-            self._labels[id(table), key] = cause, name
-
-    def _watch_module(self, prefix: str, module: nn.Module) -> None:
-        name, attributes = f"`{prefix[:-1]}`" if prefix else "the module", vars(module)
-        is_custom = not _settings.is_torchs(module)
-        causes = ("parameter", "buffer", "submodule")
-        for cause, table in zip(causes, _torch.registries(module), strict=True):
-            for key in table.keys():  # A TorchScript module's tables are not iterable.
-                self._watch(table, key, cause, prefix + key)
-            if isinstance(module, _CONTAINERS) or (len(table) and is_custom):
-                self._sizes.append((table, len(table)))
-                self._size_labels[id(table)] = Mismatch(cause, f"{name} gained a {cause}")
-        for key, parameter in module.named_parameters(recurse=False):
-            self._watch_old_tensors(f"{prefix}{key}.", parameter, "buffer")
-        if prefix:  # The root's own mode picks the graph, and its hooks run outside it.
-            if "training" in attributes and type(module) not in _MODELESS:
-                self._watch(attributes, "training", "mode", f"{prefix}training")
-            for hooks in () if self._managed else _torch.hook_tables(module):
-                self._hooks.append((name, hooks, set(hooks)))
-                for number in hooks:
-                    self._watch(hooks, number, "hook", f"{prefix}hook {number}")
-        if isinstance(module, _te.MODULE_TYPES):  # These rewrite their attributes as they run.
-            for table, key in _te.scaling_tables(module):
-                self._watch(table, key, "fp8", prefix + key)
-            return
-        self._watch_settings(prefix, module, "attribute")
-        if self._managed:
-            return
-        for key, value in attributes.items():
-            if isinstance(value, Tensor):
-                self._watch(attributes, key, "attribute", prefix + key)
-        if prefix or is_custom:
-            self._sizes.append((attributes, len(attributes)))
-            self._shadowable[id(attributes)] = prefix, type(module), set(attributes)
-
-    def _watch_settings(self, prefix: str, owner: Any, cause: str) -> None:
-        for key in _settings.of(owner, self._before, self._managed):
-            if prefix or key != "forward":
-                self._watch(vars(owner), key, cause, prefix + key)
-
-    def _watch_old_tensors(self, prefix: str, owner: Any, cause: str) -> None:
-        """Watch the tensor attributes that are the same as before warm-up."""
-        for key, value in self._before.get(id(owner), {}).items():
-            if isinstance(value, Tensor) and vars(owner).get(key) is value:
-                self._watch(vars(owner), key, cause, prefix + key)
-
-
-def _is_equivalent(old: Any, new: Any) -> bool:
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        same_view = (old.shape, old.dtype, old.stride()) == (new.shape, new.dtype, new.stride())
-        return same_view and _memory.is_plain(new) and old.data_ptr() == new.data_ptr()
-    if _settings.is_plain_container(old):
-        return _settings.is_plain_container(new) and bool(old == new)
-    return _trees.is_equal(old, new)
+    def _read_columns(self) -> None:
+        entries, sizes = self._watchlist.entries, self._watchlist.sizes
+        self._tables, self._keys, self._values = (tuple(e[i] for e in entries) for i in range(3))
+        self._contents = tuple(self._watchlist.contents)
+        self._sized, self._sizes = tuple(t for t, _ in sizes), [size for _, size in sizes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _memory, _torch
+from . import _memory
+from ._copying import ALIGNMENT_BYTES, Copier, Place, row_shape
 
-#: Packing a gradient costs one more pass over it. Above this size, a launch of its own is cheaper.
+#: Packing a gradient costs one more pass over it, which above this size is not worth a launch.
 PACK_BELOW_BYTES = 4 << 20
-#: Kernels use vector loads only on pointers aligned like this.
-ALIGNMENT_BYTES = 16
 
 
 class PackedGradients:
@@ -25,20 +25,20 @@ class PackedGradients:
 
     def __init__(self, grads: Sequence[Tensor], keep: Callable[[Tensor], Tensor]) -> None:
         self.chunks: list[Tensor] = []
-        places: dict[int, tuple[int, Any]] = {}
-        small: dict[torch.dtype, list[int]] = defaultdict(list)
+        places: dict[int, Place] = {}
+        small: dict[torch.dtype, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, grad in enumerate(grads):
             if _memory.is_plain(grad) and grad.nbytes < PACK_BELOW_BYTES:
-                small[grad.dtype].append(index)
+                small[grad.dtype][row_shape(grad)].append(index)
             else:
-                places[index] = len(self.chunks), None
+                places[index] = Place(len(self.chunks), None)
                 self.chunks.append(keep(grad))
-        for dtype, indices in small.items():
+        for dtype, groups in small.items():
             pieces, offset = [], 0
-            for index in indices:
+            for index in (index for group in groups.values() for index in group):
                 # Autograd makes a gradient dense, with its parameter's strides where it can.
                 grad = grads[index]
-                places[index] = len(self.chunks), (tuple(grad.shape), grad.stride(), offset)
+                places[index] = Place(len(self.chunks), (tuple(grad.shape), grad.stride(), offset))
                 pieces.append(grad.as_strided((grad.numel(),), (1,)))
                 if padding := -grad.nbytes % ALIGNMENT_BYTES // dtype.itemsize:
                     pieces.append(grad.new_empty(padding))
@@ -53,8 +53,7 @@ class PackedGradients:
             for chunk, view in self._places
         ]
 
-    def copy(self) -> list[Tensor]:
-        """Return the gradients in memory that belongs to the caller."""
-        chunks = [chunk.clone() for chunk in self.chunks]
-        with _torch.untracked_views():
-            return self.split(chunks)
+    @functools.cached_property
+    def copy(self) -> Callable[[], Sequence[Tensor]]:
+        """Returns the gradients in memory that belongs to the caller."""
+        return Copier(self.chunks, self.split(self.chunks), self._places).copy

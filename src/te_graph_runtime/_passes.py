@@ -66,6 +66,6 @@ def passes_of(graphed: GraphedCallable, replay: Replay) -> Iterator[Pass]:
         named(outputs, backward.grad_outputs, ".grad"),
         results,
     )
-    if (wgrad := record.wgrad) is not None:
+    if (wgrad := record.wgrad) and counts.wgrad:
         results = gradients((parameter, grad) for parameter, grad, _ in wgrad.gradients)
-        yield Pass(WGRAD, wgrad.graph, counts.wgrad_count, {}, results)
+        yield Pass(WGRAD, wgrad.graph, counts.wgrad.count, {}, results)

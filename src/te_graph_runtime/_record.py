@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from . import _torch
 from ._links import Link
 from ._module_state import ModuleState
 from ._options import Options
@@ -28,6 +31,22 @@ class Graph:
     pool: Pool
     time: int
 
+    def launch_as(self, label: str, stream: Any, event: Any) -> None:
+        """Launch under a profiler's label, and on `stream` if one is given. The current stream
+        then waits for `event`, which the graph records, or else for the whole graph."""
+        named = torch.profiler.record_function if _torch.is_profiling() else contextlib.nullcontext
+        with named(label):
+            if stream is None or stream == (current := torch.cuda.current_stream()):
+                self.launch()
+                return
+            stream.wait_stream(current)
+            with torch.cuda.stream(stream):
+                self.launch()
+            if event is None:
+                current.wait_stream(stream)
+            else:
+                current.wait_event(event)
+
 
 @dataclass(eq=False, slots=True)
 class Backward:
@@ -44,6 +63,8 @@ class Backward:
     fused: Sequence[Tensor]
     rewinds: Rewinds
     link: Link | None
+    #: The one of `grad_outputs` that is also among the previous graph's `grad_inputs`.
+    shared: Tensor | None
 
 
 @dataclass(eq=False)

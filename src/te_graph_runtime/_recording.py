@@ -14,6 +14,7 @@ from ._options import Options
 from ._packing import PackedGradients
 from ._record import Backward, Graph, Record
 from ._traits import Traits, leaves_behind
+from ._watchlist import Watchlist
 from .errors import CaptureError
 
 
@@ -28,7 +29,7 @@ class Recording:
         """`flags` are the switches for the links of the forward and the backward."""
         self._name, self._entry, self._traits, self._options = name, entry, traits, options
         self._flags = flags
-        #: The entry whose output this one's forward is linked to.
+        #: The entry whose output is likely to be this one's input.
         self.feeder: Recording | None = None
 
     def forward(
@@ -46,8 +47,8 @@ class Recording:
         traits, options, link = self._traits, self._options, None
         # Outputs that are copied are no static tensors, and an export must stand alone.
         if previous and training and not (options.clone_outputs or options.keep_graph):
-            link = _links.find(inputs, previous.record.outputs, self._flags[0])
-            self.feeder = previous if link else None
+            if pair := _links.likely_pair(inputs, previous.record.outputs):
+                self.feeder, link = previous, _links.link(pair, self._flags[0])
         versions = list(map(_torch.version_of, inputs))
         with (
             _rng.Rewinds([]).captured(traits.draws_random_numbers),
@@ -61,8 +62,8 @@ class Recording:
         self._inputs, self._leaves = inputs, traits.leaves
         self._is_weak = self._options.reuses_buffers or graph.pool.transient
         staging = _fsdp.staging_of(traits.module)
-        if traits.state is None or traits.state.mismatch():
-            traits.state = ModuleState(
+        if traits.state is None or traits.state.mismatch() or traits.state.has_frozen():
+            watchlist = Watchlist(
                 traits.module,
                 traits.attributes,
                 foreign=traits.foreign,
@@ -71,6 +72,7 @@ class Recording:
                 moving=staging.parameters if staging else (),
                 managed=is_managed,
             )
+            traits.state = ModuleState(watchlist)
         self.record = Record(
             name=self._name,
             options=self._options,
@@ -109,18 +111,22 @@ class Recording:
         owned_slots: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[bool]],
     ) -> None:
         """`previous` is the entry whose backward was captured directly before."""
-        options, link = self._options, None
+        options, link, shared = self._options, None, None
         grad_outputs = [
             graph.pool.buffer((self._entry, "grad", i), grad) for i, grad in enumerate(grad_outputs)
         ]
         given = iter(grad_outputs)
         aligned = [next(given) if flows else None for flows in self.record.differentiable]
         if previous and previous.feeder is self and previous.record.backward:
-            link = _links.find(aligned, previous.record.backward.grad_inputs, self._flags[1])
+            pair = _links.likely_pair(aligned, previous.record.backward.grad_inputs)
+            if pair and not self._is_weak and pair.source.stride() == pair.target.stride():
+                aligned[pair.slot] = shared = pair.source
+            elif pair:
+                link = _links.link(pair, self._flags[1])
         for leaf in self._leaves:
             leaf.grad = None
         with rewinds.captured(self._traits.draws_random_numbers):
-            run(grad_outputs)
+            run([grad for grad in aligned if grad is not None])
 
         reached = [leaf for leaf in self._leaves if leaf.grad is not None]
         fused = [leaf for leaf in reached if _ownership.is_placeholder(leaf)]
@@ -153,6 +159,7 @@ class Recording:
             fused=fused,
             rewinds=rewinds,
             link=link,
+            shared=shared,
         )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import _autograd, _device, _memory, _torch, _trees
 from ._admission import Admission
 from ._autograd import Call
-from ._backward import BackwardReplay, launch
+from ._backward import BackwardReplay
 from ._record import Record
 from ._signature import EVENT, STREAM
 from .errors import ReplayError
@@ -93,7 +93,9 @@ class Replay:
     def _run_with_node(
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Any
     ) -> tuple[Tensor, ...]:
-        call = Call(self, self.name, kwargs.get(STREAM), kwargs.get(EVENT))
+        call = Call(self, self.name)
+        if kwargs:
+            call.stream, call.event = kwargs.get(STREAM), kwargs.get(EVENT)
         if region is not None:
             region.note(self, call)
         backward = self.backward_replay
@@ -171,7 +173,7 @@ class Replay:
             record.stage()
 
         if kwargs or _torch.is_profiling():
-            launch(record.forward, f"{self.name} forward", kwargs.get(STREAM), kwargs.get(EVENT))
+            record.forward.launch_as(f"{self.name} forward", kwargs.get(STREAM), kwargs.get(EVENT))
         else:
             record.forward.launch()
 

@@ -65,8 +65,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
-def node_type(function: type[torch.autograd.Function]) -> type:
-    return function._backward_cls  # type: ignore[attr-defined,no-any-return]
+def direct_node_type(function: type[torch.autograd.Function]) -> type:
+    """Return the class of a function's nodes, made to call its backward without looking for it."""
+    node: Any = function._backward_cls  # type: ignore[attr-defined]
+    node.apply = function.backward
+    return node  # type: ignore[no-any-return]
 
 
 def in_ddp_forward() -> bool:

@@ -1,0 +1,183 @@
+"""What a graph has baked in about its module, and in words what has changed since."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _memory, _settings, _te, _torch, _trees
+from .errors import Mismatch
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_MODELESS = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.GELU, nn.SiLU, nn.ReLU)
+_MISSING: Any = object()
+
+
+class Watchlist:
+    """Parameters, buffers, children, modes, hooks and settings, as they were at capture."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        before: _settings.Snapshot,
+        *,
+        foreign: Sequence[Tensor],
+        objects: Sequence[_trees.Constant],
+        stored: Collection[tuple[int, str]],
+        moving: Sequence[Tensor],
+        managed: bool,
+    ) -> None:
+        """`stored` are places that the forward only writes to, and `moving` parameters may change
+        their address. With `managed`, a framework runs the modules' hooks itself."""
+        self._before, self._stored, self._managed = before, stored, managed
+        #: A table, a key, and the object that must still be there, or the contents that must.
+        self.entries: list[tuple[Mapping[Any, Any], Any, Any]] = []
+        self.contents: list[tuple[Mapping[str, Any], str, Any]] = []
+        #: The tables of parameters, buffers and children.
+        self.registries: list[Mapping[str, Any]] = []
+        self._labels: dict[tuple[int, Any], tuple[str, str]] = {}
+        self.sizes: list[tuple[Mapping[Any, Any], int]] = []
+        self._size_labels: dict[int, Mismatch] = {}
+        #: Attribute tables in which a new key could hide something of the class.
+        self._shadowable: dict[int, tuple[str, type, set[str]]] = {}
+        self.hooks: list[tuple[str, Mapping[int, Any], set[int]]] = []
+        #: Whether transformers has hooks inside the module, as of the last `changed_hooks`.
+        self.has_collectors = False
+        for name, child in module.named_modules():
+            self._watch_module(f"{name}." if name else "", child)
+        if self.hooks:
+            self.hooks += [
+                ("all modules", table, set(table)) for table in _torch.global_hook_tables()
+            ]
+        for constant in objects:
+            self._watch_settings(f"{constant.path}.", constant.value, "constant")
+            self._watch_old_tensors(f"{constant.path}.", constant.value, "constant")
+        del self._before
+
+        self._names = {id(tensor): ("parameter", "a tensor that it uses") for tensor in foreign}
+        tensors = {id(tensor): tensor for tensor in foreign}
+        for table, key, value in self.entries:
+            if isinstance(value, Tensor):
+                cause, name = self._labels[id(table), key]
+                tensors[id(value)] = value
+                self._names.setdefault(id(value), (cause, f"`{name}`"))
+        plain = [tensor for tensor in tensors.values() if not tensor.is_sparse]
+        self.trainable = [tensor for tensor in plain if tensor.requires_grad]
+        self.frozen = [tensor for tensor in plain if not tensor.requires_grad]
+        moves = set(map(id, moving))
+        self.fixed = [tensor for tensor in plain if id(tensor) not in moves]
+        self.addresses = [tensor.data_ptr() for tensor in self.fixed]
+        # While the old memory is held, nothing new can take its address.
+        self._held = [tensor.untyped_storage() for tensor in self.fixed if _memory.is_plain(tensor)]
+
+    def changed(self) -> Mismatch | None:
+        """Return the first change that matters. Accept those that do not."""
+        for watched in (self.entries, self.contents):
+            for index, (table, key, old) in enumerate(watched):
+                if (new := table[key] if key in table else _MISSING) is old:
+                    continue
+                cause, name = self._labels[id(table), key]
+                if cause != "parameter" and _is_equivalent(old, new):
+                    watched[index] = table, key, _settings.contents(new)
+                elif all(
+                    isinstance(v, _settings.SCALARS) or _settings.is_plain_container(v)
+                    for v in (old, new)
+                ):
+                    return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {new!r}")
+                else:
+                    return Mismatch(cause, f"`{name}` was replaced after the capture")
+        for tensor, address in zip(self.fixed, self.addresses, strict=True):
+            if tensor.data_ptr() != address:
+                (cause, name), now = self._names[id(tensor)], _trees.describe(tensor)
+                return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
+        for index, (table, size) in enumerate(self.sizes):
+            if len(table) != size:
+                if mismatch := self._size_labels.get(id(table)) or self._shadowed(table):
+                    return mismatch
+                self.sizes[index] = table, len(table)
+        return None
+
+    def changed_hooks(self) -> Mismatch | None:
+        for name, table, known in self.hooks:
+            for number, hook in table.items():
+                if _settings.is_idle_hook(hook):
+                    self.has_collectors = True
+                elif number not in known:
+                    return Mismatch("hook", f"the hooks of {name} changed after the capture")
+        return None
+
+    def unfrozen(self) -> Mismatch:
+        cause, name = next(self._names[id(t)] for t in self.frozen if t.requires_grad)
+        return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
+
+    def _shadowed(self, table: Mapping[str, Any]) -> Mismatch | None:
+        prefix, kind, known = self._shadowable[id(table)]
+        for key in table.keys() - known:
+            is_our_forward = key == "forward" and not prefix
+            if hasattr(kind, key) and not (is_our_forward or _settings.is_ours(key, table[key])):
+                return Mismatch("attribute", f"`{prefix}{key}` was set after the capture")
+        return None
+
+    def _watch(self, table: Mapping[Any, Any], key: Any, cause: str, name: str) -> None:
+        if (id(table), key) not in self._stored:
+            value = table[key]
+            watched = self.contents if _settings.is_plain_container(value) else self.entries
+            watched.append((table, key, _settings.contents(value)))
+            self._labels[id(table), key] = cause, name
+
+    def _watch_module(self, prefix: str, module: nn.Module) -> None:
+        name, attributes = f"`{prefix[:-1]}`" if prefix else "the module", vars(module)
+        is_custom = not _settings.is_torchs(module)
+        causes = ("parameter", "buffer", "submodule")
+        for cause, table in zip(causes, _torch.registries(module), strict=True):
+            if len(table) and type(table) is dict:
+                self.registries.append(table)
+            for key in table.keys():  # A TorchScript module's tables are not iterable.
+                self._watch(table, key, cause, prefix + key)
+            if isinstance(module, _CONTAINERS) or (len(table) and is_custom):
+                self.sizes.append((table, len(table)))
+                self._size_labels[id(table)] = Mismatch(cause, f"{name} gained a {cause}")
+        for key, parameter in module.named_parameters(recurse=False):
+            self._watch_old_tensors(f"{prefix}{key}.", parameter, "buffer")
+        if prefix:  # The root's own mode picks the graph, and its hooks run outside it.
+            if "training" in attributes and type(module) not in _MODELESS:
+                self._watch(attributes, "training", "mode", f"{prefix}training")
+            for hooks in () if self._managed else _torch.hook_tables(module):
+                self.hooks.append((name, hooks, set(hooks)))
+                for number in hooks:
+                    self._watch(hooks, number, "hook", f"{prefix}hook {number}")
+        if isinstance(module, _te.MODULE_TYPES):  # These rewrite their attributes as they run.
+            for table, key in _te.scaling_tables(module):
+                self._watch(table, key, "fp8", prefix + key)
+            return
+        self._watch_settings(prefix, module, "attribute")
+        if self._managed:
+            return
+        for key, value in attributes.items():
+            if isinstance(value, Tensor):
+                self._watch(attributes, key, "attribute", prefix + key)
+        if prefix or is_custom:
+            self.sizes.append((attributes, len(attributes)))
+            self._shadowable[id(attributes)] = prefix, type(module), set(attributes)
+
+    def _watch_settings(self, prefix: str, owner: Any, cause: str) -> None:
+        for key in _settings.of(owner, self._before, self._managed):
+            if prefix or key != "forward":
+                self._watch(vars(owner), key, cause, prefix + key)
+
+    def _watch_old_tensors(self, prefix: str, owner: Any, cause: str) -> None:
+        """Watch the tensor attributes that are the same as before warm-up."""
+        for key, value in self._before.get(id(owner), {}).items():
+            if isinstance(value, Tensor) and vars(owner).get(key) is value:
+                self._watch(vars(owner), key, cause, prefix + key)
+
+
+def _is_equivalent(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        same_view = (old.shape, old.dtype, old.stride()) == (new.shape, new.dtype, new.stride())
+        return same_view and _memory.is_plain(new) and old.data_ptr() == new.data_ptr()
+    if _settings.is_plain_container(old):
+        return _settings.is_plain_container(new) and bool(old == new)
+    return _trees.is_equal(old, new)
