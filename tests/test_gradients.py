@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from support import DEVICE, Lambda, both, close, grads, linear, pair, randn, stack, step
-from te_graph_runtime import ReplayError, _packing, make_graphed_callables
+from te_graph_runtime import ReplayError, _copying, _packing, make_graphed_callables
 
 
 def test_accumulation_equals_eager():
@@ -67,16 +69,34 @@ def test_autograd_grad_of_a_tensor_between_two_graphs():
     both(stack(2), run)
 
 
-def test_an_output_with_two_graphed_consumers():
+@pytest.mark.parametrize("feeds", [(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1), (0, 0, 2)])
+@pytest.mark.parametrize("retains", [False, True])
+def test_outputs_with_several_graphed_consumers(feeds, retains):
     def run(model):
-        hidden = model[0](randn(grad=True))
-        hidden.retain_grad()
-        (model[1](hidden) * model[2](hidden) + hidden).sum().backward()
-        return hidden.grad
+        x = randn(grad=True)
+        outputs = [model[0](x)]
+        for block, feed in zip(model[1:], feeds, strict=True):
+            outputs.append(block(outputs[feed]))
+        if retains:
+            outputs[0].retain_grad()
+        sum(y.square().sum() for i, y in enumerate(outputs) if i not in feeds).backward()
+        return x.grad, outputs[0].grad if retains else None
 
-    models = stack(3, on_fallback="error")
+    models = stack(4, on_fallback="error")
     both(models, run)
     both(models, run)
+
+
+def test_a_backward_that_writes_to_its_incoming_gradient():
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad.mul_(2))
+
+    model = nn.Sequential(*(Lambda(lambda f, x: Doubling.apply(f(x) + x)) for _ in range(3)))
+    twin = copy.deepcopy(model)
+    make_graphed_callables(tuple(model), ((randn(grad=True),),) * 3, on_fallback="error")
+    for _ in range(2):
+        both((model, twin), step)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +137,33 @@ def test_strides_dtypes_and_sizes_survive_packing(monkeypatch, threshold):
     assert weight.grad.stride() == weight.stride()
     assert all(g.data_ptr() % 16 == 0 for g in grads(models[0]).values() if g is not None)
     assert models[0].unused.grad is None
+
+
+SHAPES = st.lists(st.sampled_from([0, 1, 3, 4, 8]), max_size=3)
+GRADIENTS = st.tuples(SHAPES, st.sampled_from([torch.float32, torch.bfloat16]), st.booleans())
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(GRADIENTS, max_size=8), st.sampled_from([0, 64, 1 << 20]), st.sampled_from([0, 200])
+)
+def test_a_copy_of_any_gradients_is_equal_aligned_and_apart(kinds, pack_below, join_below):
+    originals = [torch.randn(shape, dtype=dtype, device=DEVICE) for shape, dtype, _ in kinds]
+    originals = [
+        g.mT if kind[2] and g.dim() > 1 else g for g, kind in zip(originals, kinds, strict=True)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_packing, "PACK_BELOW_BYTES", pack_below)
+        patch.setattr(_copying, "JOIN_BELOW_BYTES", join_below)
+        packed = _packing.PackedGradients(originals, lambda grad: grad)
+        copies, spoiled = packed.copy(), packed.copy()
+    for grad in spoiled:
+        grad.zero_()
+    for index, (copied, original) in enumerate(zip(copies, originals, strict=True)):
+        assert torch.equal(copied, original) and copied.dtype == original.dtype, index
+        assert copied.is_contiguous() == original.is_contiguous()
+        assert copied.data_ptr() % 16 == 0
+        copied.zero_()  # Nor may this reach a later one.
 
 
 @pytest.mark.parametrize("direct", [False, True])

@@ -32,6 +32,18 @@ def test_an_overwritten_output_that_autograd_saved_raises():
         loss.backward()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_so_does_one_that_inference_overwrote(mode):
+    (graphed, _), head = pair(Block().eval(), (randn(),)), linear()
+    with torch.no_grad():
+        features = graphed(randn())
+    loss = head(features).sum()
+    with mode():
+        graphed(randn())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_frozen_module_can_feed_a_head_twice():
     def run(model):
         weight = randn(grad=True)

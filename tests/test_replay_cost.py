@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import DEVICE, Lambda, both, pair, randn, stack, step
+from te_graph_runtime import _links, _packing
 
 
 class Kernels(TorchDispatchMode):
@@ -44,6 +45,11 @@ def test_host_operators_do_not_grow_with_parameters_or_inputs():
     assert kernels_of_a_step(16) == kernels_of_a_step(2) == ["_foreach_copy_", "copy_", "clone"]
 
 
+def test_big_gradients_leave_in_one_kernel(monkeypatch):
+    monkeypatch.setattr(_packing, "PACK_BELOW_BYTES", 0)
+    assert kernels_of_a_step(16) == ["_foreach_copy_", "copy_", "cat"]
+
+
 def test_direct_gradients_are_not_copied_at_all():
     assert kernels_of_a_step(16, direct_param_grads=True) == ["_foreach_copy_", "copy_"]
 
@@ -58,14 +64,16 @@ def test_inference_is_one_copy_and_no_autograd_node(mode):
     assert torch.autograd._get_sequence_nr() == before
 
 
-def test_chained_layers_need_no_copy_between_them():
+@pytest.mark.parametrize(("link_below", "copies"), [(1 << 20, 2), (0, 5)])
+def test_chained_layers_copy_only_big_inputs_and_no_gradient(monkeypatch, link_below, copies):
+    monkeypatch.setattr(_links, "LINK_BELOW_BYTES", link_below)
     model, _ = stack(4, direct_param_grads=True)
     x, gradient = randn(), randn()
     model(x).backward(gradient)
     model.zero_grad()
     with Kernels() as kernels:
         model(x).backward(gradient)
-    assert kernels.names == ["copy_", "copy_"]
+    assert kernels.names == ["copy_"] * copies
 
 
 def test_what_happens_between_chained_layers_is_seen():

@@ -57,7 +57,7 @@ class Admission:
         if mismatch := self._state.mismatch():
             return mismatch
         if self._asks_frozen:
-            self.has_frozen = self._state.has_frozen()
+            self.has_frozen = self._state.pins.has_frozen()
             if self.has_frozen and not self._may_freeze:
                 return _FROZEN
         return tensors

@@ -86,15 +86,13 @@ def _checked(given: Any, runs: Sequence[Any], options: dict[str, Any]) -> list[n
 def _buckets(
     layers: Sequence[nn.Module], watcher: Watcher, runs: Sequence[Callable[[], Any]]
 ) -> list[list[Sighting]]:
-    """Return the distinct runs."""
-    distinct = {
-        tuple(s.key for s in bucket): bucket for bucket in map(watcher.watch, runs) if bucket
-    }
-    called = {sighting.layer for bucket in distinct.values() for sighting in bucket}
+    """Return the calls of each run."""
+    buckets = [bucket for bucket in map(watcher.watch, runs) if bucket]
+    called = {sighting.layer for bucket in buckets for sighting in bucket}
     for index in sorted(set(range(len(layers))) - called):
         name = _arguments.name_of(layers[index], index, len(layers))
         raise ValueError(f"No run called {name}. Leave it out of `layers`, or add a run that does.")
-    return list(distinct.values())
+    return buckets
 
 
 def _segments(buckets: list[list[Sighting]]) -> list[list[list[Sighting]]]:

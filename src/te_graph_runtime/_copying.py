@@ -53,8 +53,12 @@ class Copier:
         self._apart = [grads[index] for index in order]
         self._joint: list[tuple[Callable[[], Tensor], list[tuple[View, list[int] | None]]]] = []
         for numbers in joint.values():
-            flat = [chunks[number].as_strided((chunks[number].numel(),), (1,)) for number in numbers]
-            starts = dict(zip(numbers, itertools.accumulate(map(len, flat), initial=0), strict=False))
+            flat = [
+                chunks[number].as_strided((chunks[number].numel(),), (1,)) for number in numbers
+            ]
+            starts = dict(
+                zip(numbers, itertools.accumulate(map(len, flat), initial=0), strict=False)
+            )
             offsets = sorted(
                 (starts[chunk] + (view[2] if view else 0), index)
                 for index, (chunk, view) in enumerate(places)

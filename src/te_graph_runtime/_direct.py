@@ -13,7 +13,6 @@ from . import _memory, _torch
 from ._packing import PackedGradients
 
 _grad_of = operator.attrgetter("grad")
-_address_of = Tensor.data_ptr
 _NONES = itertools.repeat(None)
 
 
@@ -22,19 +21,20 @@ class _Views:
 
     def __init__(self, packed: PackedGradients, chunks: Sequence[Tensor]) -> None:
         self._packed, self.chunks = packed, chunks
-        self.grads = [grad.detach() for grad in packed.split(chunks)]
-        self.addresses = list(map(_address_of, self.grads))
+        self._cut()
 
     def is_exactly(self, grads: Sequence[Tensor | None]) -> bool:
-        return all(map(operator.is_, grads, self.grads)) and self._are_in_place()
+        return all(map(operator.is_, grads, self._grads)) and self._are_in_place()
 
     def intact(self) -> list[Tensor]:
-        if not self._are_in_place():
-            self.grads = [grad.detach() for grad in self._packed.split(self.chunks)]
-        return self.grads
+        if not self._are_in_place():  # `p.grad.data = ...`
+            self._cut()
+        return self._grads
 
-    def _are_in_place(self) -> bool:
-        return list(map(_address_of, self.grads)) == self.addresses  # `p.grad.data = ...`
+    def _cut(self) -> None:
+        self._grads = [grad.detach() for grad in self._packed.split(self.chunks)]
+        addresses = [grad.data_ptr() for grad in self._grads]
+        self._are_in_place = _memory.address_check(self._grads, addresses)
 
 
 class DirectGradients:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,6 +50,22 @@ def static_alias(tensor: Tensor, weak: bool, owner: object) -> Tensor:
     return alias
 
 
+def versioned_with(other: Tensor, tensor: Tensor) -> Tensor | None:
+    """Alias a tensor so that a write to the alias also counts as a new version of `other`."""
+    if not (is_plain(other) and is_plain(tensor)):
+        return None
+    alias = other.detach()
+    alias.data = tensor
+    return alias
+
+
 def address(tensor: Tensor) -> int:
     """Identify a plain tensor's storage; 0 for any other."""
     return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
+
+
+def address_check(tensors: list[Tensor], addresses: list[Any]) -> Callable[[], bool]:
+    """Return a function that says whether the tensors' data start at these addresses."""
+    if _torch.addresses_equal and all(map(is_plain, tensors)):
+        return functools.partial(_torch.addresses_equal, tensors, addresses, [*range(len(tensors))])
+    return lambda: [tensor.data_ptr() for tensor in tensors] == addresses

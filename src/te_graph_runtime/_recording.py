@@ -62,7 +62,7 @@ class Recording:
         self._inputs, self._leaves = inputs, traits.leaves
         self._is_weak = self._options.reuses_buffers or graph.pool.transient
         staging = _fsdp.staging_of(traits.module)
-        if traits.state is None or traits.state.mismatch() or traits.state.has_frozen():
+        if traits.state is None or traits.state.mismatch() or traits.state.pins.has_frozen():
             watchlist = Watchlist(
                 traits.module,
                 traits.attributes,

@@ -38,7 +38,9 @@ class Replay:
         exposed = record.options.keep_graph or static & set(map(_memory.address, record.outputs))
         self._exposed = static if exposed else None
         extras = (self._clones, exposed, record.mutated_inputs, record.quantization, record.stage)
-        self._is_simple = self._is_bare_output and len(record.inputs) == 1 and not any(extras)
+        self._sole_input: Tensor | None = None
+        if self._is_bare_output and len(record.inputs) == 1 and not any(extras):
+            self._sole_input = _memory.versioned_with(record.outputs[0], record.inputs[0])
         # Stands in for the parameters when they are not inputs of the node.
         self._anchor = torch.empty((), device=_device.TYPE, requires_grad=True)
         self._accumulators: list[Any] = []
@@ -56,13 +58,12 @@ class Replay:
         record, pool = self.record, self.pool
         if raw_stream != pool.raw_stream:
             pool.switch_stream(self.device, raw_stream)
-        if self._is_simple and pool.clock == 1 and not (grad or kwargs):
+        if not (grad or kwargs) and self._sole_input is not None and pool.clock == 1:
             if not (_torch.in_function_forward() or _torch.is_profiling()):
                 # All that is left of the general path when a graph is alone in its pool.
                 self.count += 1
-                self._inputs[0].copy_(tensors[0])
+                self._sole_input.copy_(tensors[0])
                 record.forward.launch()
-                _torch.bump_versions(self._outputs)
                 return self._outputs[0].detach()
 
         if region is not None:

@@ -15,6 +15,7 @@ _C: Any = torch._C
 
 bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
 demangle: Callable[[str], str] = _C._demangle
+dict_version: Callable[[Any], int] = _C._dynamo.guards.dict_version
 foreach_add = torch._foreach_add_
 foreach_copy = torch._foreach_copy_
 version_of = operator.attrgetter("_version")
@@ -32,7 +33,8 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 #: Called with False, returns the innermost (pack, unpack) pair or None.
 saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
 
-# CPU builds lack these two.
+# CPU builds lack these three.
+addresses_equal: Any = getattr(_C, "_tensors_data_ptrs_at_indices_equal", None)
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from . import _memory, _settings, _te, _torch, _trees
+from ._pins import Pins
 from .errors import Mismatch
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -33,12 +34,10 @@ class Watchlist:
         their address. With `managed`, a framework runs the modules' hooks itself."""
         self._before, self._stored, self._managed = before, stored, managed
         #: A table, a key, and the object that must still be there, or the contents that must.
-        self.entries: list[tuple[Mapping[Any, Any], Any, Any]] = []
+        self._entries: list[tuple[Mapping[Any, Any], Any, Any]] = []
         self.contents: list[tuple[Mapping[str, Any], str, Any]] = []
-        #: The tables of parameters, buffers and children.
-        self.registries: list[Mapping[str, Any]] = []
         self._labels: dict[tuple[int, Any], tuple[str, str]] = {}
-        self.sizes: list[tuple[Mapping[Any, Any], int]] = []
+        self._sizes: list[tuple[Mapping[Any, Any], int]] = []
         self._size_labels: dict[int, Mismatch] = {}
         #: Attribute tables in which a new key could hide something of the class.
         self._shadowable: dict[int, tuple[str, type, set[str]]] = {}
@@ -56,47 +55,38 @@ class Watchlist:
             self._watch_old_tensors(f"{constant.path}.", constant.value, "constant")
         del self._before
 
-        self._names = {id(tensor): ("parameter", "a tensor that it uses") for tensor in foreign}
-        tensors = {id(tensor): tensor for tensor in foreign}
-        for table, key, value in self.entries:
+        tensors: dict[Hashable, tuple[Tensor, str, str]] = {
+            id(tensor): (tensor, "parameter", "a tensor that it uses") for tensor in foreign
+        }
+        for table, key, value in self._entries:
             if isinstance(value, Tensor):
                 cause, name = self._labels[id(table), key]
-                tensors[id(value)] = value
-                self._names.setdefault(id(value), (cause, f"`{name}`"))
-        plain = [tensor for tensor in tensors.values() if not tensor.is_sparse]
-        self.trainable = [tensor for tensor in plain if tensor.requires_grad]
-        self.frozen = [tensor for tensor in plain if not tensor.requires_grad]
-        moves = set(map(id, moving))
-        self.fixed = [tensor for tensor in plain if id(tensor) not in moves]
-        self.addresses = [tensor.data_ptr() for tensor in self.fixed]
-        # While the old memory is held, nothing new can take its address.
-        self._held = [tensor.untyped_storage() for tensor in self.fixed if _memory.is_plain(tensor)]
+                tensors[id(table), key] = value, cause, f"`{name}`"
+        self.pins = Pins(tensors, moving)
 
-    def changed(self) -> Mismatch | None:
-        """Return the first change that matters. Accept those that do not."""
-        for watched in (self.entries, self.contents):
-            for index, (table, key, old) in enumerate(watched):
-                if (new := table[key] if key in table else _MISSING) is old:
-                    continue
-                cause, name = self._labels[id(table), key]
-                if cause != "parameter" and _is_equivalent(old, new):
-                    watched[index] = table, key, _settings.contents(new)
-                elif all(
-                    isinstance(v, _settings.SCALARS) or _settings.is_plain_container(v)
-                    for v in (old, new)
-                ):
-                    return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {new!r}")
-                else:
-                    return Mismatch(cause, f"`{name}` was replaced after the capture")
-        for tensor, address in zip(self.fixed, self.addresses, strict=True):
-            if tensor.data_ptr() != address:
-                (cause, name), now = self._names[id(tensor)], _trees.describe(tensor)
-                return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
-        for index, (table, size) in enumerate(self.sizes):
+    def tables(self) -> list[Mapping[Any, Any]]:
+        watched: list[tuple[Any, ...]] = [*self._entries, *self.contents, *self._sizes]
+        return [table for table, *_ in watched]
+
+    def changed_tables(self) -> Mismatch | None:
+        try:
+            for table, key, value in self._entries:
+                if table[key] is not value:
+                    return self._explain()
+        except KeyError:
+            return self._explain()
+        for table, size in self._sizes:
             if len(table) != size:
-                if mismatch := self._size_labels.get(id(table)) or self._shadowed(table):
-                    return mismatch
-                self.sizes[index] = table, len(table)
+                return self._explain()
+        return self.changed_contents()
+
+    def changed_contents(self) -> Mismatch | None:
+        try:
+            for table, key, value in self.contents:
+                if table[key] != value:
+                    return self._explain()
+        except (KeyError, RuntimeError):  # Gone, or now compared with a tensor.
+            return self._explain()
         return None
 
     def changed_hooks(self) -> Mismatch | None:
@@ -108,9 +98,30 @@ class Watchlist:
                     return Mismatch("hook", f"the hooks of {name} changed after the capture")
         return None
 
-    def unfrozen(self) -> Mismatch:
-        cause, name = next(self._names[id(t)] for t in self.frozen if t.requires_grad)
-        return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
+    def _explain(self) -> Mismatch | None:
+        """Return the first change to a table that matters. Accept those that do not."""
+        for watched in (self._entries, self.contents):
+            for index, (table, key, old) in enumerate(watched):
+                if (new := table[key] if key in table else _MISSING) is old:
+                    continue
+                cause, name = self._labels[id(table), key]
+                if cause != "parameter" and _is_equivalent(old, new):
+                    watched[index] = table, key, _settings.contents(new)
+                    if isinstance(new, Tensor):
+                        self.pins.replace((id(table), key), new)
+                elif all(
+                    isinstance(v, _settings.SCALARS) or _settings.is_plain_container(v)
+                    for v in (old, new)
+                ):
+                    return Mismatch(cause, f"`{name}` was captured as {old!r}, but is now {new!r}")
+                else:
+                    return Mismatch(cause, f"`{name}` was replaced after the capture")
+        for index, (table, size) in enumerate(self._sizes):
+            if len(table) != size:
+                if mismatch := self._size_labels.get(id(table)) or self._shadowed(table):
+                    return mismatch
+                self._sizes[index] = table, len(table)
+        return None
 
     def _shadowed(self, table: Mapping[str, Any]) -> Mismatch | None:
         prefix, kind, known = self._shadowable[id(table)]
@@ -123,7 +134,7 @@ class Watchlist:
     def _watch(self, table: Mapping[Any, Any], key: Any, cause: str, name: str) -> None:
         if (id(table), key) not in self._stored:
             value = table[key]
-            watched = self.contents if _settings.is_plain_container(value) else self.entries
+            watched = self.contents if _settings.is_plain_container(value) else self._entries
             watched.append((table, key, _settings.contents(value)))
             self._labels[id(table), key] = cause, name
 
@@ -132,12 +143,10 @@ class Watchlist:
         is_custom = not _settings.is_torchs(module)
         causes = ("parameter", "buffer", "submodule")
         for cause, table in zip(causes, _torch.registries(module), strict=True):
-            if len(table) and type(table) is dict:
-                self.registries.append(table)
             for key in table.keys():  # A TorchScript module's tables are not iterable.
                 self._watch(table, key, cause, prefix + key)
             if isinstance(module, _CONTAINERS) or (len(table) and is_custom):
-                self.sizes.append((table, len(table)))
+                self._sizes.append((table, len(table)))
                 self._size_labels[id(table)] = Mismatch(cause, f"{name} gained a {cause}")
         for key, parameter in module.named_parameters(recurse=False):
             self._watch_old_tensors(f"{prefix}{key}.", parameter, "buffer")
@@ -159,7 +168,7 @@ class Watchlist:
             if isinstance(value, Tensor):
                 self._watch(attributes, key, "attribute", prefix + key)
         if prefix or is_custom:
-            self.sizes.append((attributes, len(attributes)))
+            self._sizes.append((attributes, len(attributes)))
             self._shadowable[id(attributes)] = prefix, type(module), set(attributes)
 
     def _watch_settings(self, prefix: str, owner: Any, cause: str) -> None:
