@@ -91,7 +91,7 @@ def test_training_reads_no_table_where_python_reports_changes(monkeypatch, reque
     monkeypatch.setattr(Watchlist, "changed_tables", lambda watchlist: reads.append(watchlist))
     for _ in range(3):
         optimizer.zero_grad()
-        step(graphed.train())
+        step(graphed)
         optimizer.step()
     if sys.version_info[:2] == (3, 12) and "told" in request.node.name:
         assert _changes.WORKS
