@@ -13,7 +13,7 @@ from . import _memory, _torch
 from ._packing import PackedGradients
 
 _grad_of = operator.attrgetter("grad")
-_NONES = itertools.repeat(None)
+_NONES, _MAIN_GRADS = itertools.repeat(None), itertools.repeat("main_grad")
 
 
 class _Views:
@@ -72,7 +72,7 @@ class DirectGradients:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
         current = list(map(_grad_of, self._parameters))
         was_added_to, self._was_added_to = self._was_added_to, True
-        if unused or (any(self._attributes) and any("main_grad" in a for a in self._attributes)):
+        if unused or any(map(operator.contains, self._attributes, _MAIN_GRADS)):
             self._accumulate_each(current, unused)
         elif self._home and self._home.is_exactly(current):
             for chunk, static in zip(self._home.chunks, self._packed.chunks, strict=True):
