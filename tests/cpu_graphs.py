@@ -20,11 +20,15 @@ _numbers = itertools.count(1)
 
 
 def _alias(value):
-    # An alias of the storage, or a replay would follow `p.data = ...` as no graph does.
+    # Like a graph, know only the address: follow no `p.data = ...`, and count as no user.
     if not isinstance(value, torch.Tensor):
         return value
-    empty = torch.empty(0, dtype=value.dtype)
-    return empty.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+    owner = value.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), value.device, owner.nbytes()
+    )
+    storage.owner, empty = owner, torch.empty(0, dtype=value.dtype)
+    return empty.set_(storage, value.storage_offset(), value.shape, value.stride())
 
 
 def _storages(values):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from support import DEVICE, Block, Lambda, both, close, grads, pair, randn, stack, step
-from te_graph_runtime import ReplayError, make_graphed_callables
+from te_graph_runtime import ReplayError, _packing, make_graphed_callables
 
 
 def direct_stack():
@@ -78,6 +78,22 @@ def test_tied_weights_also_used_eagerly():
     make_graphed_callables(tuple(model), ((randn(grad=True),),) * 2, direct_param_grads=True)
     for _ in range(3):
         both((model, twin), lambda m: step(lambda x: m(x * m[0].up.weight[0])))
+
+
+def test_a_gradient_in_the_same_memory_as_the_inputs(monkeypatch):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(randn())
+
+        def forward(self, x):  # Autograd keeps two views of one buffer as the two gradients.
+            return (x.view(-1) + self.shift.view(-1)).sin().view(x.shape)
+
+    monkeypatch.setattr(_packing, "PACK_BELOW_BYTES", 0)
+    model = nn.Sequential(Shifted(), Shifted())
+    twin = copy.deepcopy(model)
+    make_graphed_callables(tuple(model), ((randn(grad=True),),) * 2, direct_param_grads=True)
+    both((model, twin), lambda m: step(lambda x: m[1](m[0](x) * 2)))
 
 
 def test_mixed_dtypes():

@@ -17,6 +17,10 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
 
 
+def is_sole_user(tensor: Tensor) -> bool:
+    return is_plain(tensor) and _torch.storage_users(tensor) == 1
+
+
 def over(storage: torch.UntypedStorage, like: Tensor, offset: int) -> Tensor:
     """Return a tensor with the dtype, shape and strides of `like` over another storage."""
     alias = torch.empty(0, dtype=like.dtype, device=like.device)

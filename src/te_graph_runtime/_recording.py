@@ -31,6 +31,8 @@ class Recording:
         self._flags = flags
         #: The entry whose output is likely to be this one's input.
         self.feeder: Recording | None = None
+        #: The addresses of the input gradients whose memory no other tensor uses.
+        self.shareable: set[int] = set()
 
     def forward(
         self,
@@ -119,7 +121,8 @@ class Recording:
         aligned = [next(given) if flows else None for flows in self.record.differentiable]
         if previous and previous.feeder is self and previous.record.backward:
             pair = _links.likely_pair(aligned, previous.record.backward.grad_inputs)
-            if pair and not self._is_weak and pair.source.stride() == pair.target.stride():
+            is_free = pair and _memory.address(pair.source) in previous.shareable
+            if pair and is_free and pair.source.stride() == pair.target.stride():
                 aligned[pair.slot] = shared = pair.source
             elif pair:
                 link = _links.link(pair, self._flags[1])
@@ -146,6 +149,9 @@ class Recording:
         packed = PackedGradients([leaf.grad for leaf in owned], lambda g: keep(g, not is_lasting))
         for leaf in owned:
             leaf.grad = None
+        grads = [t.grad for t in self._inputs if t.requires_grad and t.grad is not None]
+        if not self._is_weak:
+            self.shareable = {_memory.address(g) for g in grads if _memory.is_sole_user(g)}
         self.record.backward = Backward(
             graph=graph,
             grad_outputs=aligned,

@@ -93,8 +93,12 @@ def checkpoint_frame(pack_hook: Any) -> tuple[Any, bool] | None:
 def reference_count(tensor: Tensor) -> int:
     """Count what holds a tensor's memory. It falls when autograd frees a saved alias."""
     base = tensor if tensor._base is None else tensor._base
-    storage = _C._storage_Use_Count(tensor.untyped_storage()._cdata)
-    return int(storage + tensor._use_count() + base._use_count())  # type: ignore[attr-defined]
+    return int(storage_users(tensor) + tensor._use_count() + base._use_count())  # type: ignore[attr-defined]
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Count the tensors that have this one's storage."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1  # Less its wrapper.
 
 
 def unowned_storage(tensor: Tensor) -> torch.UntypedStorage:
