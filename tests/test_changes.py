@@ -59,6 +59,14 @@ def test_a_parameter_that_only_changes_its_name():
     falls_back(models, "parameter", "`weight` was replaced")
 
 
+def test_an_empty_table_that_is_filled_at_once():
+    models = pair(nn.Sequential(linear(), nn.Sequential()))
+    both(models, step)
+    for model in models:
+        model[1]._modules.update({"0": nn.Tanh()})
+    falls_back(models, "submodule", "gained a submodule")
+
+
 def test_a_list_that_changes_in_place():
     class Scaled(Block):
         def forward(self, x):

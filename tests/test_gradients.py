@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from support import DEVICE, Lambda, both, close, grads, linear, pair, randn, stack, step
+from support import DEVICE, Block, Lambda, both, close, grads, linear, pair, randn, stack, step
 from te_graph_runtime import ReplayError, _copying, _packing, make_graphed_callables
 
 
@@ -87,6 +87,49 @@ def test_outputs_with_several_graphed_consumers(feeds, retains):
     both(models, run)
 
 
+@pytest.mark.parametrize("reuses", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_forward_between_two_chained_backwards(reuses, mode):
+    def run(layers):
+        def interrupt(_):
+            with mode():
+                layers[1](torch.ones_like(x))
+
+        x = randn(grad=True)
+        hidden = layers[0](x)
+        hidden.grad_fn.register_prehook(interrupt)
+        layers[1](hidden).square().sum().backward()
+        return x.grad
+
+    model = nn.Sequential(Block(), Block())
+    twin = copy.deepcopy(model)
+    options = {"_order": [1, -1], "_reuse_graph_input_output_buffers": True} if reuses else {}
+    samples = tuple((randn(grad=True),) for _ in model)
+    graphed = make_graphed_callables(tuple(model), samples, on_fallback="error", **options)
+    for _ in range(2):
+        both((model, twin), lambda m: run(graphed if m is model else twin))
+
+
+def test_an_input_gradient_that_is_a_saved_tensor_survives_for_a_second_backward():
+    class Precomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.gradient = x.cos()
+            return x.sin().sum()
+
+        backward = staticmethod(lambda ctx, _: ctx.gradient.view_as(ctx.gradient))
+
+    def run(model):
+        loss = model[1](model[0](randn(grad=True)) * 2)
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    model = nn.Sequential(Block(), Lambda(lambda _, x: Precomputed.apply(x)))
+    twin, samples = copy.deepcopy(model), ((randn(grad=True),), (randn(grad=True),))
+    make_graphed_callables(tuple(model), samples, retain_graph_in_backward=True)
+    both((model, twin), run)
+
+
 def test_a_backward_that_writes_to_its_incoming_gradient():
     class Doubling(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
@@ -161,7 +204,7 @@ def test_a_copy_of_any_gradients_is_equal_aligned_and_apart(kinds, pack_below, j
         grad.zero_()
     for index, (copied, original) in enumerate(zip(copies, originals, strict=True)):
         assert torch.equal(copied, original) and copied.dtype == original.dtype, index
-        assert copied.is_contiguous() == original.is_contiguous()
+        assert copied.stride() == original.stride()
         assert copied.data_ptr() % 16 == 0
         copied.zero_()  # Nor may this reach a later one.
 

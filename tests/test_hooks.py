@@ -132,3 +132,16 @@ def test_parameters_are_read_again_after_the_hooks():
         step(module)
     module.weight = full
     both((module, twin), step)
+
+
+def test_the_gradient_that_a_hook_was_shown_follows_the_replays():
+    shown = {}
+    hooks = {"backward_pre_hooks": {0: lambda module, grads: shown.update({module: grads[0]})}}
+    samples = tuple((randn(grad=True),) for _ in range(2))
+    first, second = make_graphed_callables(
+        (Block(), Block()), samples, capture_time_hooks=[hooks] * 2
+    )
+    hidden = first(randn(grad=True))
+    hidden.retain_grad()
+    second(hidden).square().sum().backward()
+    assert torch.equal(shown[first], hidden.grad)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import WIDTH, both, pair, randn, step
+from support import WIDTH, Block, both, pair, randn, step
 from te_graph_runtime import FallbackError, ReplayError, make_graphed_callables
 
 
@@ -137,3 +137,24 @@ def test_after_reset_the_modules_own_backward_dw_runs():
     models = pair(Delayed())
     models[0].reset()
     both(models, full_step)
+
+
+def test_an_input_gradient_that_is_what_the_wgrad_reads():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.delayed = Delayed()
+            self.register_buffer("features", randn())
+
+        def forward(self, x):
+            return x.view(x.shape) + self.delayed(self.features)
+
+    def run(model):
+        result = step(lambda x: model[1](model[0](x) * 3))
+        getattr(model[1], "backward_dw", model[1].delayed.backward_dw)()
+        return result
+
+    model = nn.Sequential(Block(), Residual())
+    twin = copy.deepcopy(model)
+    make_graphed_callables(tuple(model), tuple((randn(grad=True),) for _ in model))
+    both((model, twin), run)

@@ -50,6 +50,8 @@ class BackwardReplay:
     ) -> tuple[Tensor | None, ...]:
         record, backward, pool = self._record, self._backward, self._pool
         self._check(call)
+        if pool.in_transit is backward.courier:
+            pool.in_transit = None
         pool.clear_for(self._graph.time, record.name)
         unused = self._load(grads)
         if self.rewinds is not None:
@@ -118,10 +120,11 @@ class BackwardReplay:
 
     def _load(self, grads: Sequence[Tensor | None]) -> Collection[int]:
         """Fill the static output gradients. Return what only undefined ones would have reached."""
-        is_partial, link = False, self._backward.link
-        self._pool.in_transit = None
+        is_partial, link, courier = False, self._backward.link, self._backward.courier
         for index, static in self._grad_outputs:
             grad = grads[index]
+            if courier is not None and grad is courier.parcel:
+                grad = courier.source
             if link is not None and index == link.index and link.takes(grad):
                 continue
             if grad is None:
@@ -166,15 +169,14 @@ class BackwardReplay:
             or (receiver._record.options.reuses_buffers and not receiver._follows(self._graph))
         ):
             return grad.clone()
-        backward = receiver._backward
-        static, link = backward.grad_outputs[index], backward.link
+        static, courier = receiver._backward.grad_outputs[index], receiver._backward.courier
         assert static is not None
-        is_read_in_place = static is grad or (link and link.source is grad and link.index == index)
-        if is_read_in_place and not self._pool.is_checkpointed:
-            source.has_received, self._pool.in_transit = True, source
-            return grad
-        if static is backward.shared:  # Another graph may yet write to it.
-            return grad.clone()
+        if courier is not None and courier.slot == index:
+            if courier.source is grad:
+                source.has_received, self._pool.in_transit = True, courier
+                return courier.parcel
+            if courier.source is static:  # The graph that it belongs to may yet write to it.
+                return grad.clone()
         source.has_received = True
         return static.copy_(grad)
 

@@ -177,7 +177,7 @@ class Capture:
             self._previous(FORWARD),
             training=self.training,
             is_scheduled=self.is_scheduled,
-            is_managed=self.is_scheduled or self.has_hooks,
+            has_hooks=self.has_hooks,
         )
 
     def backward(

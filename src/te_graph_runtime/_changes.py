@@ -1,7 +1,8 @@
 """Tell in one step that none of many dicts has changed.
 
 From Python 3.12, torch numbers each change to a dict whose version it was ever asked for, from one
-counter. So if a change of our own gets the very next number, there was no other.
+counter. So if a change of our own gets the very next number, there was no other. The exception is
+an ``update()`` of an empty dict, which CPython reports as a clone and torch ignores.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def epoch() -> object:
 
 
 def watch(tables: Iterable[object]) -> bool:
-    """Return whether `epoch` will now show every change to these tables."""
+    """Return whether `epoch` will now show every change to these tables, unless empty."""
     return WORKS and all(isinstance(table, dict) and dict_version(table) for table in tables)
 
 

@@ -33,8 +33,8 @@ class Place(NamedTuple):
 
 def row_shape(grad: Tensor) -> tuple[int, ...] | None:
     """Return what neighbours must share to be cut from one stack of rows, if this one can be."""
-    fits = grad.dim() and grad.numel() and not grad.nbytes % ALIGNMENT_BYTES
-    return tuple(grad.shape[1:]) if fits and grad.is_contiguous() else None
+    shape, is_aligned = tuple(grad.shape), grad.nbytes and not grad.nbytes % ALIGNMENT_BYTES
+    return shape[1:] if shape and is_aligned and grad.stride() == _strides(shape[1:]) else None
 
 
 class Copier:
@@ -85,6 +85,12 @@ class Copier:
         return self._reordered(grads)  # type: ignore[no-any-return]
 
 
+@functools.cache
+def _strides(row: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides of a dense stack of such rows."""
+    return tuple(math.prod(row[axis:]) for axis in range(len(row) + 1))
+
+
 def _is_joinable(chunk: Tensor) -> bool:
     size = chunk.nbytes if _memory.is_plain(chunk) else JOIN_BELOW_BYTES
     return size < JOIN_BELOW_BYTES and not size % ALIGNMENT_BYTES
@@ -99,6 +105,5 @@ def _cuts(placed: Sequence[tuple[int, Tensor]]) -> list[tuple[View, list[int] | 
             cuts += [((tuple(g.shape), g.stride(), offset), None) for offset, g in group]
         else:
             rows = [len(grad) for _, grad in group]
-            strides = tuple(math.prod(shape[axis:]) for axis in range(len(shape) + 1))
-            cuts.append((((sum(rows), *shape), strides, group[0][0]), rows))
+            cuts.append((((sum(rows), *shape), _strides(shape), group[0][0]), rows))
     return cuts

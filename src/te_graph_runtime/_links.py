@@ -51,6 +51,19 @@ class Link:
         return is_source
 
 
+class Courier:
+    """Carries a static gradient through autograd, uncopied, to the graph that reads it in place."""
+
+    def __init__(self, slot: int, source: Tensor) -> None:
+        self.slot, self.source, self.parcel = slot, source, source.data
+
+    def rescue(self) -> None:
+        """Move the parcel that autograd holds to memory of its own."""
+        with torch.inference_mode(False):
+            self.parcel.data = self.parcel.clone()
+            self.parcel = self.source.data
+
+
 def likely_pair(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> Pair | None:
     """Pair the first target with the first source that looks like it, if there is one."""
     slot, target = next(((i, t) for i, t in enumerate(targets) if t is not None), (0, None))

@@ -15,14 +15,14 @@ class ModuleState:
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist, self.pins = watchlist, watchlist.pins
         self._is_told = _changes.watch(watchlist.tables())
+        self._empty = tuple(table for table in watchlist.tables() if not len(table))
         self._epoch: object = None
         self._has_contents = bool(watchlist.contents)
         self._hooks_registered = -1 if watchlist.hooks else None
-        self._has_collectors = False
 
     def mismatch(self) -> Mismatch | None:
         epoch = _changes.epoch() if self._is_told else None
-        if epoch is None or epoch is not self._epoch:
+        if epoch is None or epoch is not self._epoch or (self._empty and any(self._empty)):
             if mismatch := self._watchlist.changed_tables():
                 return mismatch
             self._epoch = epoch
@@ -33,7 +33,6 @@ class ModuleState:
                 if mismatch := self._watchlist.changed_hooks():
                     return mismatch
                 self._hooks_registered = registered
-                self._has_collectors = self._watchlist.has_collectors
-            if self._has_collectors and (wanted := _settings.collected_outputs()):
+            if self._watchlist.has_collectors and (wanted := _settings.collected_outputs()):
                 return Mismatch("hook", f"transformers collects {wanted} with hooks inside it")
         return self.pins.mismatch()

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from . import _memory
+from ._links import Courier
 
 _ALWAYS = 0, sys.maxsize
 
@@ -50,8 +51,8 @@ class Pool:
         self.is_checkpointed = False
         self.raw_stream: int | None = None
         self._stream: torch.cuda.Stream | None = None
-        #: A call whose next backward is about to read another graph's static gradient.
-        self.in_transit: Holder | None = None
+        #: A static gradient that is on its way to the next backward.
+        self.in_transit: Courier | None = None
         # Times in this span are inside every window. Each window remembers the span from before
         # it, so that the usual last-in, first-out order costs no search.
         self._safe = _ALWAYS
@@ -125,7 +126,10 @@ class Pool:
         return None
 
     def clear_for(self, time: int, name: str) -> None:
-        """Prepare for a replay: rescue what is on loan, and mark what it may overwrite."""
+        """Prepare for a replay: rescue what is in others' hands, and mark what it may overwrite."""
+        if self.in_transit is not None:
+            self.in_transit.rescue()
+            self.in_transit = None
         if time <= self._last_loan:
             self.end_loans(time)
         if not self._safe[0] < time <= self._safe[1]:

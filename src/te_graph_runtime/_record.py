@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
-from ._links import Link
+from ._links import Courier, Link
 from ._module_state import ModuleState
 from ._options import Options
 from ._packing import PackedGradients
@@ -63,8 +63,9 @@ class Backward:
     fused: Sequence[Tensor]
     rewinds: Rewinds
     link: Link | None
-    #: The one of `grad_outputs` that is also among the previous graph's `grad_inputs`.
-    shared: Tensor | None
+    #: Brings one of the previous graph's `grad_inputs`: the link's source, or else a buffer that
+    #: is itself one of `grad_outputs`.
+    courier: Courier | None
 
 
 @dataclass(eq=False)

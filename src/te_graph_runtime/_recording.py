@@ -43,7 +43,7 @@ class Recording:
         *,
         training: bool,
         is_scheduled: bool,
-        is_managed: bool,
+        has_hooks: bool,
     ) -> Any:
         """`previous` is the entry whose forward was captured directly before."""
         traits, options, link = self._traits, self._options, None
@@ -63,6 +63,7 @@ class Recording:
 
         self._inputs, self._leaves = inputs, traits.leaves
         self._is_weak = self._options.reuses_buffers or graph.pool.transient
+        self._has_hooks = has_hooks
         staging = _fsdp.staging_of(traits.module)
         if traits.state is None or traits.state.mismatch() or traits.state.pins.has_frozen():
             watchlist = Watchlist(
@@ -72,7 +73,7 @@ class Recording:
                 objects=traits.signature.objects,
                 stored={held.place for held in traits.stored},
                 moving=staging.parameters if staging else (),
-                managed=is_managed,
+                managed=is_scheduled or has_hooks,
             )
             traits.state = ModuleState(watchlist)
         self.record = Record(
@@ -113,7 +114,7 @@ class Recording:
         owned_slots: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[bool]],
     ) -> None:
         """`previous` is the entry whose backward was captured directly before."""
-        options, link, shared = self._options, None, None
+        options, link, courier = self._options, None, None
         grad_outputs = [
             graph.pool.buffer((self._entry, "grad", i), grad) for i, grad in enumerate(grad_outputs)
         ]
@@ -123,9 +124,11 @@ class Recording:
             pair = _links.likely_pair(aligned, previous.record.backward.grad_inputs)
             is_free = pair and _memory.address(pair.source) in previous.shareable
             if pair and is_free and pair.source.stride() == pair.target.stride():
-                aligned[pair.slot] = shared = pair.source
+                aligned[pair.slot] = pair.source
             elif pair:
                 link = _links.link(pair, self._flags[1])
+            if pair and (link or aligned[pair.slot] is pair.source):
+                courier = _links.Courier(pair.slot, pair.source)
         for leaf in self._leaves:
             leaf.grad = None
         with rewinds.captured(self._traits.draws_random_numbers):
@@ -150,7 +153,9 @@ class Recording:
         for leaf in owned:
             leaf.grad = None
         grads = [t.grad for t in self._inputs if t.requires_grad and t.grad is not None]
-        if not self._is_weak:
+        if not (
+            self._is_weak or self._has_hooks
+        ):  # Hooks are shown the buffers, and may keep them.
             self.shareable = {_memory.address(g) for g in grads if _memory.is_sole_user(g)}
         self.record.backward = Backward(
             graph=graph,
@@ -165,7 +170,7 @@ class Recording:
             fused=fused,
             rewinds=rewinds,
             link=link,
-            shared=shared,
+            courier=courier,
         )
 
 

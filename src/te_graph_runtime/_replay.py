@@ -151,8 +151,6 @@ class Replay:
         if pool.is_busy:
             pool.clear_for(self.time, self.name)
         pool.last_forward = self.time
-        if pool.in_transit is not None:
-            pool.in_transit.overwritten_by, pool.in_transit = self.name, None
         self.count += 1
         if record.quantization is not None:
             has_backward = (
