@@ -64,7 +64,7 @@ def measure(title, names):
         if title == "small" and "ours" in steps:
             unchecked = contenders.without_checks(steps["ours"])
             pair = timing.rounds(
-                {"checked": steps["ours"], "unchecked": unchecked}, count=61, length=0.02
+                {"checked": steps["ours"], "unchecked": unchecked}, count=301, length=0.02
             )
             verdict(f"{title}: ours / ours without checks", *pair.values(), CHECKS_LIMIT)
     return row

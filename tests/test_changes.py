@@ -91,6 +91,22 @@ def test_an_alias_in_a_buffers_place_is_watched_in_its_turn():
     falls_back(models, "buffer", "`running_mean` moved")
 
 
+def test_an_alias_that_begins_to_need_a_gradient():
+    class Shifted(Block):
+        def forward(self, x):
+            return super().forward(x) + self.shift
+
+    module = Shifted()
+    module.register_buffer("shift", torch.ones(8, device=DEVICE))
+    models = pair(module)
+    for model in models:
+        model.shift = model.shift.detach()
+    both(models, step)
+    for model in models:
+        model.shift.requires_grad_()
+    falls_back(models, "buffer", "`shift` was captured frozen")
+
+
 def test_training_reads_no_table_where_python_reports_changes(monkeypatch, request):
     graphed, _ = pair()
     optimizer, reads = torch.optim.AdamW(graphed.parameters()), []

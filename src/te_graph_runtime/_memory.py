@@ -69,7 +69,12 @@ def address(tensor: Tensor) -> int:
 
 
 def address_check(tensors: list[Tensor], addresses: list[Any]) -> Callable[[], bool]:
-    """Return a function that says whether the tensors' data start at these addresses."""
+    """Return a function that says whether the tensors then in the list have these addresses."""
     if _torch.addresses_equal and all(map(is_plain, tensors)):
-        return functools.partial(_torch.addresses_equal, tensors, addresses, [*range(len(tensors))])
+        return functools.partial(_torch.addresses_equal, tensors, addresses, _indices(len(tensors)))
     return lambda: [tensor.data_ptr() for tensor in tensors] == addresses
+
+
+@functools.lru_cache
+def _indices(count: int) -> list[int]:
+    return list(range(count))

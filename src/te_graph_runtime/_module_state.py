@@ -14,11 +14,13 @@ from .errors import Mismatch
 class ModuleState:
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist, self.pins = watchlist, watchlist.pins
+        self._pins_hold = watchlist.pins.hold
         self._is_told = _changes.watch(watchlist.tables())
         self._empty = tuple(table for table in watchlist.tables() if not len(table))
         self._epoch: object = None
         self._has_contents = bool(watchlist.contents)
         self._hooks_registered = -1 if watchlist.hooks else None
+        self._has_collectors = False
 
     def mismatch(self) -> Mismatch | None:
         epoch = _changes.epoch() if self._is_told else None
@@ -33,6 +35,7 @@ class ModuleState:
                 if mismatch := self._watchlist.changed_hooks():
                     return mismatch
                 self._hooks_registered = registered
-            if self._watchlist.has_collectors and (wanted := _settings.collected_outputs()):
+                self._has_collectors = self._watchlist.has_collectors
+            if self._has_collectors and (wanted := _settings.collected_outputs()):
                 return Mismatch("hook", f"transformers collects {wanted} with hooks inside it")
-        return self.pins.mismatch()
+        return None if self._pins_hold() else self.pins.mismatch()

@@ -36,11 +36,26 @@ class Pins:
             address = None if tensor.is_sparse or id(tensor) in free else tensor.data_ptr()
             storage = tensor.untyped_storage() if address and _memory.is_plain(tensor) else None
             self._pins[place] = _Pin(tensor, cause, name, tensor.requires_grad, address, storage)
+        self._fixed: list[Tensor] = []
+        self._trainable: list[Tensor] = []
+        self._frozen: list[Tensor] = []
         self._index()
+        addresses = [pin.address for pin in self._pins.values() if pin.address is not None]
+        are_in_place, frozen = _memory.address_check(self._fixed, addresses), self._frozen
+
+        def hold() -> bool:
+            return are_in_place() and not any(map(_requires_grad, frozen))
+
+        #: Quickly says that there is no `mismatch`. It follows a `replace`.
+        self.hold = hold if frozen else are_in_place
 
     def mismatch(self) -> Mismatch | None:
-        if not self._are_in_place() or (self._frozen and any(map(_requires_grad, self._frozen))):
-            return self._explain()
+        for tensor, cause, name, is_trainable, address, _ in self._pins.values():
+            if address is not None and tensor.data_ptr() != address:
+                now = _trees.describe(tensor)
+                return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
+            if tensor.requires_grad and not is_trainable:
+                return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
         return None
 
     def has_frozen(self) -> bool:
@@ -54,18 +69,6 @@ class Pins:
 
     def _index(self) -> None:
         pins = self._pins.values()
-        fixed = [pin for pin in pins if pin.address is not None]
-        self._are_in_place = _memory.address_check(
-            [pin.tensor for pin in fixed], [pin.address for pin in fixed]
-        )
-        self._trainable = tuple(pin.tensor for pin in pins if pin.is_trainable)
-        self._frozen = tuple(pin.tensor for pin in pins if not pin.is_trainable)
-
-    def _explain(self) -> Mismatch | None:
-        for tensor, cause, name, is_trainable, address, _ in self._pins.values():
-            if address is not None and tensor.data_ptr() != address:
-                now = _trees.describe(tensor)
-                return Mismatch(cause, f"{name} moved to other memory after the capture ({now})")
-            if tensor.requires_grad and not is_trainable:
-                return Mismatch(cause, f"{name} was captured frozen, but now needs a gradient")
-        return None
+        self._fixed[:] = [pin.tensor for pin in pins if pin.address is not None]
+        self._trainable[:] = [pin.tensor for pin in pins if pin.is_trainable]
+        self._frozen[:] = [pin.tensor for pin in pins if not pin.is_trainable]

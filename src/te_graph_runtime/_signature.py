@@ -71,26 +71,13 @@ class Signature:
         self.objects = [c for c in leaves if isinstance(c, _trees.Constant) and c.is_opaque]
         self.key: Hashable = tuple((name, item.key) for name, item in self._templates.items())
         only_tensors = all(isinstance(item, _trees.Slot) for item in self._templates.values())
-        self._plain = [(i, s.shape, s.dtype, s.device) for i, s in enumerate(self.slots)]
-        self._plain_arity = len(args) if only_tensors and not kwargs else -1
+        #: Whether the arguments are the `slots` themselves, all by position.
+        self.is_plain = only_tensors and not kwargs
 
     def tensors(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], problems: list[Mismatch]
     ) -> Sequence[Tensor]:
         """Return a call's tensors in the order of `slots`, and add to `problems` what differs."""
-        if len(args) == self._plain_arity and not kwargs:
-            for index, shape, dtype, device in self._plain:
-                value = args[index]
-                if not (
-                    isinstance(value, Tensor)
-                    and value.shape == shape
-                    and value.dtype is dtype
-                    and value.get_device() == device
-                ):
-                    break
-            else:
-                return args
-
         named, defaults = self._parameters.bind(args, kwargs), self._parameters.defaults
         tensors: list[Tensor] = []
         for name, template in self._templates.items():
