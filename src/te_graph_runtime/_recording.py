@@ -153,9 +153,8 @@ class Recording:
         for leaf in owned:
             leaf.grad = None
         grads = [t.grad for t in self._inputs if t.requires_grad and t.grad is not None]
-        if not (
-            self._is_weak or self._has_hooks
-        ):  # Hooks are shown the buffers, and may keep them.
+        # Hooks are shown the buffers, and may keep them.
+        if not (self._is_weak or self._has_hooks):
             self.shareable = {_memory.address(g) for g in grads if _memory.is_sole_user(g)}
         self.record.backward = Backward(
             graph=graph,
