@@ -19,7 +19,7 @@ def apply(module: Module) -> None:
         """
     )
     module.find("from torch.utils._pytree import tree_flatten as _tree_flatten").replace(
-        "from ._trees import flatten as _tree_flatten"
+        "from ._seams import flatten as _tree_flatten"
     )
     module.find("sample_args_keys = ...").through("sample_keys = ...").replace(
         """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from . import fragments, patterns
@@ -12,6 +12,7 @@ from .selection import Match, Selection
 from .source import EditError, Source, Splice
 
 UPSTREAM_PACKAGE = "transformer_engine"
+SEAMS = "_seams"
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ class Function(Selection):
 class Module:
     """The file as the patches before this one left it."""
 
-    def __init__(self, source: Source, journal: Journal) -> None:
+    def __init__(self, source: Source, journal: Journal, seams: Collection[str] = ()) -> None:
+        """`seams` are the names in the runtime's interface for patches."""
+        self._seams = seams
         self.source = source
         self.journal = journal
         self._whole = Selection(self, lambda: [Match((self.source.tree,), {})], "", "", 1, 0)
@@ -99,16 +102,18 @@ class Module:
         return self._whole.find(pattern, count=count, containing=containing)
 
     def add_import(self, *names: str) -> None:
-        """Make sure that the file imports these modules of the runtime."""
+        """Make sure that the file imports these seams, or modules in the runtime's folder."""
         imports = [s for s in self.source.tree.body if isinstance(s, (ast.Import, ast.ImportFrom))]
         present = {alias.name for statement in imports for alias in statement.names}
         _, end = self.source.lines(imports[-1:])
-        if lines := "".join(f"from . import {name}\n" for name in names if name not in present):
+        homes = {name: SEAMS if name in self._seams else "" for name in names}
+        missing = (name for name in homes if name not in present)
+        if lines := "".join(f"from .{homes[name]} import {name}\n" for name in missing):
             self.source = self.source.spliced([Splice(end, end, lines)])
 
     def redirect_imports(self, adapter: str) -> None:
         """Take every name that the file imports from TE, at any depth, from `adapter` instead."""
-        splices = []
+        adapter, splices = SEAMS if adapter in self._seams else adapter, []
         for node in ast.walk(self.source.tree):
             if isinstance(node, ast.ImportFrom):
                 if node.level or (node.module or "").partition(".")[0] == UPSTREAM_PACKAGE:

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from . import api, seal, verify
-from .editing import Module
+from .editing import SEAMS, Module
 from .errors import SyncError
 from .journal import Failure, Journal
 from .project import API, GRAPH, LICENCE, PACKAGE, Project
@@ -79,11 +79,11 @@ def generate(project: Project, upstream: Upstream, patches: Sequence[Patch]) -> 
         source = Source(upstream.source.rstrip("\n") + "\n")
     except SyntaxError as error:
         raise SyncError(f"graph.py of {upstream.pin} is not valid Python: {error}") from None
-    outcomes = []
+    outcomes, seams = [], verify.defined_in(project.root / PACKAGE / SEAMS / "__init__.py")
     for patch in tqdm(
         patches, str(upstream.pin), delay=1, leave=False, disable=None, file=sys.stderr
     ):
-        module = Module(source, Journal(patch.path))
+        module = Module(source, Journal(patch.path), seams)
         status = _run(patch, module)
         outcomes.append(Outcome(patch, status, module.journal, source.text, module.source.text))
         source = module.source

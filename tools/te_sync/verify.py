@@ -56,10 +56,14 @@ def _import_problems(tree: ast.Module, package: Path) -> Iterator[str]:
                     yield f"line {node.lineno} imports {top}, but an install has only torch"
             continue
         for module in [node.module] if node.module else names:
-            path = package / f"{module}.py"
+            is_package = (package / module).is_dir()
+            path = package / (f"{module}/__init__.py" if is_package else f"{module}.py")
             if node.level > 1 or not path.exists():
                 yield f"line {node.lineno} imports .{module}, which is no module of the runtime"
             elif node.module:
-                defined = symtable.symtable(path.read_text("utf-8-sig"), path.name, "exec")
-                for name in sorted(set(names) - set(defined.get_identifiers())):
+                for name in sorted(set(names) - defined_in(path)):
                     yield f"line {node.lineno} needs `{name}`: add it to {path.name}"
+
+
+def defined_in(path: Path) -> set[str]:
+    return set(symtable.symtable(path.read_text("utf-8-sig"), path.name, "exec").get_identifiers())
