@@ -18,15 +18,15 @@ ours = functools.partial(te_graph_runtime.make_graphed_callables, on_fallback="e
 def without_checks(step):
     """Return the same step of ours with the per-call checks taken out, to see what they cost."""
     replays = [layer.forward.replays[0] for layer in step.layers]
-    checks = [replay.admission for replay in replays]
+    checks = [replay.guard for replay in replays]
     waived = types.SimpleNamespace(check=lambda args, *_: args, has_frozen=False)
 
     def unchecked_step():
         for replay in replays:
-            replay.admission = waived
+            replay.guard = waived
         step()
-        for replay, admission in zip(replays, checks, strict=True):
-            replay.admission = admission
+        for replay, guard in zip(replays, checks, strict=True):
+            replay.guard = guard
 
     return unchecked_step
 

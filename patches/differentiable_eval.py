@@ -9,5 +9,5 @@ from te_sync.editing import Module
 
 def apply(module: Module) -> None:
     module.find("is_training = $all_train").replace(
-        "is_training = $all_train or _options.needs_backward.get()"
+        "is_training = $all_train or capture.frontend.needs_backward"
     )

@@ -9,5 +9,9 @@ from te_sync.editing import Module
 
 def apply(module: Module) -> None:
     module.find("per_callable_kwargs_keys = ...").insert_before(
-        "sample_args, sample_kwargs = _samples.private(steps, sample_args, sample_kwargs, pool)"
+        """
+        sample_args, sample_kwargs = _samples.private(
+            steps, sample_args, sample_kwargs, capture.frontend.shared_buffers
+        )
+        """
     )

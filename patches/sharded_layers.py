@@ -8,7 +8,4 @@ from te_sync.editing import Module
 
 
 def apply(module: Module) -> None:
-    module.add_import("_fsdp")
-    module.find("saved_fp8_tensors = ...").insert_before(
-        "capture.cleanup.enter_context(_fsdp.prepared(modules))"
-    )
+    module.find("saved_fp8_tensors = ...").insert_before("capture.stage_sharded_layers(modules)")

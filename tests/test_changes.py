@@ -4,12 +4,12 @@ import sys
 
 import pytest
 import torch
+from te_graph_runtime._watchlist import Watchlist
 from torch import nn
 from torch.nn.utils import prune
 
 from support import DEVICE, Block, both, falls_back, linear, pair, step
 from te_graph_runtime import _changes
-from te_graph_runtime._watchlist import Watchlist
 
 
 @pytest.fixture(autouse=True, params=["told", "polling"])

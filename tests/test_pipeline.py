@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
+from te_graph_runtime._progress import Progress
 from torch import nn
 
 from support import Block, both, close, randn, step
 from te_graph_runtime import FallbackError, FallbackWarning, make_graphed_callables, pipeline_order
-from te_graph_runtime._progress import Progress
 
 
 def capture(order, sample=lambda: randn(grad=True), **options):

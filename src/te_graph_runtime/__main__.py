@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _api, _te, make_graphed_callables
+from . import _api, make_graphed_callables
+from ._compat import te
 
 PASSED, SKIPPED = "passed", "skipped: there is no CUDA device"
 
@@ -51,9 +52,9 @@ def facts() -> dict[str, Any]:
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
         "gpu": torch.cuda.get_device_name() if has_gpu else None,
-        "transformer_engine": _te.version(),
-        "transformer_engine_error": _te.LOAD_ERROR,
-        "recipes": _te.recipes() if has_gpu else [],
+        "transformer_engine": te.version(),
+        "transformer_engine_error": te.LOAD_ERROR,
+        "recipes": te.recipes() if has_gpu else [],
         "cuda_core": installed_version("cuda-core"),
         "self_test": self_test(),
     }

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _nodes, _passes
-from ._record import Record
-from ._replay import Replay
+from ._compat import graph_nodes
+from ._graphs.records import CapturedLayer
+from ._inspect import captured_passes
+from ._replay.context import GraphState
+from ._replay.forward import ForwardReplay
 from .errors import GraphError
 
 __all__ = [
@@ -50,12 +52,12 @@ class ExportedGraph:
         Both by name, as `describe` shows them.
     """
 
-    def __init__(self, replay: Replay, one: _passes.Pass) -> None:
-        self._replay = replay
+    def __init__(self, replay: ForwardReplay, one: captured_passes.CapturedPass) -> None:
+        self._handle = replay.handle
         self.inputs, self.outputs = tuple(one.inputs.values()), tuple(one.outputs.values())
         self.tensors = one.inputs | one.outputs
-        self._outer = _nodes.new_definition()
-        self._child = _nodes.add_child(self._outer, one.graph.cuda.raw_cuda_graph())
+        self._outer = graph_nodes.new_definition()
+        self._child = graph_nodes.add_child(self._outer, one.graph.cuda_graph.raw_cuda_graph())
         # cuda.core ties a node's owner to the graph and to every copy and executable made of it.
         scratch = torch.empty(1, dtype=torch.uint8, device="cuda")
         self._outer.memset(scratch.data_ptr(), 0, 1, dst_owner=(scratch, replay.record))
@@ -86,19 +88,23 @@ class ExportedGraph:
 
         self._check()
         if not isinstance(target, GraphBuilder):
-            return _nodes.add_child(target, self._outer.handle, after)
+            return graph_nodes.add_child(target, self._outer.handle, after)
         if not target.is_building or tuple(after):
             raise ValueError("A GraphBuilder must be building, and takes no `after`.")
         stream = target.stream.handle
-        _, _, graph, waits, *more = _nodes.driver("cuStreamGetCaptureInfo", stream)
-        node = _nodes.driver("cuGraphAddChildGraphNode", graph, waits, more[-1], self._outer.handle)
+        _, _, graph, waits, *more = graph_nodes.driver("cuStreamGetCaptureInfo", stream)
+        node = graph_nodes.driver(
+            "cuGraphAddChildGraphNode", graph, waits, more[-1], self._outer.handle
+        )
         edge_data = [None] * (len(more) - 1)  # CUDA 13 has it, and CUDA 12 does not.
-        _nodes.driver("cuStreamUpdateCaptureDependencies", stream, [node], *edge_data, 1, _REPLACE)
+        graph_nodes.driver(
+            "cuStreamUpdateCaptureDependencies", stream, [node], *edge_data, 1, _REPLACE
+        )
         return None
 
     def _check(self) -> None:
-        if not hasattr(self._replay, "record"):
-            raise GraphError(f"{self._replay.name} was reset. Capture it and export it again.")
+        if self._handle.state is GraphState.RESET:
+            raise GraphError(f"{self._handle.name} was reset. Capture it and export it again.")
 
 
 _REPLACE = 1  # CU_STREAM_SET_CAPTURE_DEPENDENCIES
@@ -116,13 +122,13 @@ def export(graphed: Any, kind: str = "forward", *, index: int = 0) -> ExportedGr
     index
         Which of the callable's graphs, if `graph_layers` gave it several: the largest is 0.
     """
-    found = _passes.callables_in(graphed)
+    found = captured_passes.callables_in(graphed)
     if len(found) != 1 or index not in range(len(found[0].replays)):
         raise ValueError(f"export takes one graphed callable that has a graph number {index}.")
     replay = found[0].replays[index]
     if reason := _obstacle(replay.record):
         raise GraphError(f"{replay.name} cannot be exported: {reason}.")
-    passes = {one.kind: one for one in _passes.passes_of(found[0], replay)}
+    passes = {str(one.kind): one for one in captured_passes.passes_of(found[0], replay)}
     if kind not in passes:
         raise ValueError(f"{replay.name} has no {kind!r} graph, only {list(passes)}.")
     return ExportedGraph(replay, passes[kind])
@@ -166,10 +172,10 @@ def add_while(
 
 def launch(graph: Any) -> None:
     """Launch an instantiated ``cuda.core`` graph on torch's current stream."""
-    _nodes.driver("cuGraphLaunch", graph.handle, torch.cuda.current_stream().cuda_stream)
+    graph_nodes.driver("cuGraphLaunch", graph.handle, torch.cuda.current_stream().cuda_stream)
 
 
-def _obstacle(record: Record) -> str | None:
+def _obstacle(record: CapturedLayer) -> str | None:
     if not record.options.keep_graph:
         return "it was captured without keep_graph=True"
     if record.draws_random_numbers:

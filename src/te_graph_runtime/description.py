@@ -58,21 +58,22 @@ def describe(
     file
         Where to print. By default, standard output.
     """
-    from . import _device, _drawing, _nodes, _passes
+    from ._compat import cuda, graph_nodes
+    from ._inspect import captured_passes, drawing
 
-    callables = _passes.callables_in(graphed)
-    pool_sizes = _device.pool_sizes()
+    callables = captured_passes.callables_in(graphed)
+    pool_sizes = cuda.pool_sizes()
     rows, drawn = [], []
     for each in callables:
         for replay in each.replays:
-            can_walk = replay.record.options.keep_graph and (picture or _nodes.is_available())
-            for one in _passes.passes_of(each, replay):
-                nodes = _nodes.read(one.graph.cuda) if can_walk else None
+            can_walk = replay.record.options.keep_graph and (picture or graph_nodes.is_available())
+            for one in captured_passes.passes_of(each, replay):
+                nodes = graph_nodes.read(one.graph.cuda_graph) if can_walk else None
                 kernels = Counter(node.name for node in nodes or () if node.kind == "kernel")
                 rows.append(
                     GraphInfo(
                         each.name,
-                        one.kind,
+                        str(one.kind),
                         _texts(one.inputs),
                         _texts(one.outputs),
                         sum(t.nbytes for t in (*one.inputs.values(), *one.outputs.values())),
@@ -85,7 +86,7 @@ def describe(
                 )
                 drawn.append((f"{each.name} {one.kind}", nodes))
     if picture is not None:
-        _drawing.write(Path(picture), drawn)
+        drawing.write(Path(picture), drawn)
     eager = [f"{each.name} has no graphs: {each.stats}" for each in callables if not each.replays]
     print("\n".join([*_report(rows), *eager]), file=file)
     return rows
@@ -98,7 +99,7 @@ def _texts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _report(rows: Sequence[GraphInfo]) -> list[str]:
-    from ._drawing import short_name
+    from ._inspect.drawing import short_name
 
     table = [
         ("module", "pass", "inputs", "outputs", "static", "pool", "replays", "fallbacks", "nodes")

@@ -1,9 +1,13 @@
-"""The errors and the warning of this library."""
+"""The errors and the warning of this library, and the causes for which a call cannot replay."""
 
 from __future__ import annotations
 
 import inspect
-from typing import NamedTuple
+from collections.abc import Callable
+
+from ._enums import StrEnum
+
+PACKAGE = __name__.partition(".")[0]
 
 
 class GraphError(RuntimeError):
@@ -30,16 +34,57 @@ class FallbackWarning(UserWarning):
     """A call ran eagerly because it does not match its capture."""
 
 
-class Mismatch(NamedTuple):
-    """Why a call cannot replay: a key of ``stats.fallbacks``, and a sentence for the user."""
+class Cause(StrEnum):
+    """The keys of ``stats.fallbacks``."""
 
-    cause: str
-    detail: str
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    DEVICE = "device"
+    STRUCTURE = "structure"
+    REQUIRES_GRAD = "requires_grad"
+    CONSTANT = "constant"
+    KEYWORD = "keyword"
+    UNCAPTURED_TENSOR = "uncaptured_tensor"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    SUBMODULE = "submodule"
+    MODE = "mode"
+    ATTRIBUTE = "attribute"
+    HOOK = "hook"
+    AUTOCAST = "autocast"
+    FP8 = "fp8"
+    RECIPE = "recipe"
+    ORDER = "order"
+    NO_CUDA = "no_cuda"
+    HOST_RANDOM = "host_random"
+    TE_IMPORT = "te_import"
+
+
+class Mismatch:
+    """One difference between a call and a capture. `detail`, or ``str``, gives it in words.
+
+    Most mismatches are only counted, so the words may be a function that is called on demand.
+    """
+
+    __slots__ = ("_detail", "argument", "cause")
+
+    def __init__(
+        self, cause: Cause, detail: str | Callable[[], str], argument: str | None = None
+    ) -> None:
+        """`argument` is the path of the argument that differs, if one does."""
+        self.cause, self._detail, self.argument = cause, detail, argument
+
+    @property
+    def detail(self) -> str:
+        return self._detail if isinstance(self._detail, str) else self._detail()
+
+    def __str__(self) -> str:
+        return self.detail
 
 
 def user_stacklevel() -> int:
     """Return the `stacklevel` at which the caller's warning points outside us and torch."""
     frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in (__package__, "torch"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in (PACKAGE, "torch"):
         frame, level = frame.f_back, level + 1
     return level

@@ -11,8 +11,8 @@ from ._generated import load_graph
 if TYPE_CHECKING:
     from torch import nn
 
-    from ._callable import GraphedCallable
-    from ._policy import Stats
+    from ._core.fallbacks import Stats
+    from ._dispatch.graphed_callable import GraphedCallable
 
 
 class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
@@ -33,7 +33,7 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
     @property
     def stats(self) -> Stats:
         """Replays, and fallbacks by cause, over all layers."""
-        from ._policy import Stats
+        from ._core.fallbacks import Stats
 
         total = Stats()
         for graphed in self:
@@ -71,7 +71,7 @@ def graph_layers(
     GraphedLayers
         A handle with ``stats`` and ``reset()``, which is also a context manager.
     """
-    from ._buckets import capture_layers
+    from ._frontends.layers import capture_layers
 
     capture = load_graph().make_graphed_callables
     return GraphedLayers(capture_layers(capture, layers, (run, *more_runs), options))

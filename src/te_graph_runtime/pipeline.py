@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import _schedule
+from ._core import schedule
 
 
 class PipelineOrder(list[int]):
@@ -36,7 +36,7 @@ class PipelineOrder(list[int]):
 
     def passes(self) -> list[tuple[str, int, int]]:
         """Return each item as ("forward" or "backward", chunk, microbatch), counting from 0."""
-        return _schedule.passes(self)
+        return list(schedule.passes(self))
 
 
 def pipeline_order(

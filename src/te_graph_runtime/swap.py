@@ -34,10 +34,10 @@ def replace_in_te(**options: Any) -> contextlib.ExitStack:
     contextlib.ExitStack
         Its ``close()``, or the end of a ``with`` block, puts TE's function back.
     """
-    from . import _te
+    from ._compat import te
 
     inspect.signature(make_graphed_callables).bind_partial(**options)
-    _te.require_for(replace_in_te=True)
+    te.require_for(replace_in_te=True)
     ours = functools.wraps(make_graphed_callables)(
         functools.partial(make_graphed_callables, **options)
     )

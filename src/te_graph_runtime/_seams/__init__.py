@@ -2,25 +2,14 @@
 
 A patch reaches a seam with ``module.add_import("_hooks")``, and TE's names through
 ``module.redirect_imports``. Stored patches spell these names and anchor on them, so they stay as
-they are when the modules behind them move.
+they are when the modules behind them move. Generation fails if one no longer leads anywhere.
 """
 
 from types import SimpleNamespace as Seam
 
-from .. import _arguments as arguments
-from .. import _capture as capture
-from .. import _fsdp as fsdp
-from .. import _hooks as hooks
-from .. import _isolation as isolation
-from .. import _options as options
-from .. import _ownership as ownership
-from .. import _preflight as preflight
-from .. import _samples as samples
-from .. import _schedule as schedule
-from .. import _te as te
-from .. import _warmup as warmup
-from .. import _wgrad as wgrad
-from .._te import (  # noqa: F401
+from .._capture import capture_hooks, state_restorer, static_inputs, warmup_order
+from .._compat import te
+from .._compat.te import (
     BasicOperation,
     DelayedScaling,
     DotProductAttention,
@@ -35,21 +24,47 @@ from .._te import (  # noqa: F401
     get_all_rng_states,
     get_default_fp8_recipe,
     graph_safe_rng_available,
-    make_weak_ref,
 )
-from .._trees import flatten  # noqa: F401
+from .._core import arguments, options, schedule
+from .._core.memory import make_weak_ref
+from .._core.trees import flatten
+from .._frontends import preflight
+from .._graphs import delayed_wgrad, ownership
+from .capture import Capture, PlannedGraph
+
+#: What the generated code imports by name, in the place of TE's and torch's own.
+__all__ = [
+    "BasicOperation",
+    "DelayedScaling",
+    "DotProductAttention",
+    "FP8GlobalStateManager",
+    "LinearAttentionBase",
+    "OperationFuser",
+    "Recipe",
+    "Sequential",
+    "TransformerEngineBaseModule",
+    "autocast",
+    "dist_group_type",
+    "flatten",
+    "get_all_rng_states",
+    "get_default_fp8_recipe",
+    "graph_safe_rng_available",
+    "make_weak_ref",
+]
 
 _arguments = Seam(normalise=arguments.normalise)
-_capture = Seam(Capture=capture.Capture, PlannedGraph=capture.PlannedGraph)
-_fsdp = Seam(prepared=fsdp.prepared)
+_capture = Seam(Capture=Capture, PlannedGraph=PlannedGraph)
 _hooks = Seam(
-    aligned=hooks.aligned, any_given=hooks.any_given, canonical=hooks.canonical, run=hooks.run
+    aligned=capture_hooks.aligned,
+    any_given=capture_hooks.any_given,
+    canonical=capture_hooks.canonical,
+    run=capture_hooks.run,
 )
-_isolation = Seam(Isolation=isolation.Isolation)
-_options = Seam(Options=options.Options, needs_backward=options.needs_backward)
+_isolation = Seam(Isolation=state_restorer.StateRestorer)
+_options = Seam(Options=options.Options)
 _ownership = Seam(handed_over=ownership.handed_over, parameter_slots=ownership.parameter_slots)
 _preflight = Seam(eager_callables=preflight.eager_callables)
-_samples = Seam(key=samples.key, private=samples.private)
+_samples = Seam(key=static_inputs.key, private=static_inputs.private)
 _schedule = Seam(steps=schedule.steps)
 _te = Seam(
     require_for=te.require_for,
@@ -57,10 +72,10 @@ _te = Seam(
     set_capture_start=te.set_capture_start,
     set_weight_flag=te.set_weight_flag,
 )
-_warmup = Seam(run=warmup.run, run_once=warmup.run_once)
+_warmup = Seam(run=warmup_order.run, run_once=warmup_order.run_once)
 _wgrad = Seam(
-    DelayedGradients=wgrad.DelayedGradients,
-    is_delayed=wgrad.is_delayed,
-    is_of_interest=wgrad.is_of_interest,
-    publish=wgrad.publish,
+    DelayedGradients=delayed_wgrad.DelayedGradients,
+    is_delayed=delayed_wgrad.is_delayed,
+    is_of_interest=delayed_wgrad.is_of_interest,
+    publish=delayed_wgrad.publish,
 )

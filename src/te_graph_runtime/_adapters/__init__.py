@@ -1,0 +1,1 @@
+"""What other libraries' modules need before they can be captured."""

@@ -1,0 +1,121 @@
+"""FSDP2: graphs read sharded layers' parameters from one staging buffer.
+
+FSDP frees a layer's unsharded storage after each pass and allocates it anew for the next, so no
+graph can read it. A replay first copies the parameters into a buffer that all layers share, which
+costs the memory of the largest layer and not of all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import torch_private
+from .._core import memory
+from .._dispatch import attach
+from ..errors import CaptureError
+
+_ALIGNMENT_BYTES = 256
+
+
+class ParameterRef(NamedTuple):
+    """A parameter table, a key and the unsharded parameter that FSDP puts there for a pass."""
+
+    table: MutableMapping[str, Any]
+    key: str
+    parameter: Tensor
+
+
+class Staging:
+    """One layer's part of the staging buffer."""
+
+    def __init__(self, parameters: Sequence[Tensor], buffer: Tensor) -> None:
+        self.parameters, self.views, offset = list(parameters), [], 0
+        for parameter in parameters:
+            start = offset // parameter.element_size()
+            self.views.append(memory.over(buffer.untyped_storage(), parameter, start))
+            offset += _padded_size(parameter)
+
+    def load(self) -> None:
+        if not self.parameters[0].untyped_storage().nbytes():
+            raise RuntimeError("The layer is sharded: call it as layer(...), so FSDP's hooks run.")
+        torch_private.foreach_copy(self.views, self.parameters)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def parameter_refs(module: nn.Module) -> list[ParameterRef]:
+    tables = (torch_private.registries(child)[0] for child in module.modules())
+    return [ParameterRef(t, key, p) for t in tables for key, p in t.items() if p is not None]
+
+
+@contextlib.contextmanager
+def prepared(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Staging]]:
+    """Make the ``fully_shard`` modules among `modules` capturable while the context lasts."""
+    with contextlib.ExitStack() as stack:
+        unsharded = {}
+        for module in dict.fromkeys(modules):
+            if is_sharded(module):
+                sharded: Any = module
+                sharded.unshard()
+                unsharded[module] = parameter_refs(module)
+                sharded.reshard()
+                stack.enter_context(attach.hooks_lifted(module))
+        yield stack.enter_context(staged(unsharded))
+
+
+@contextlib.contextmanager
+def staged(seen: Mapping[nn.Module, Sequence[ParameterRef]]) -> Iterator[dict[nn.Module, Staging]]:
+    """Give each layer the parameters that it has during a pass, with the buffer as their memory."""
+    moving = {
+        module: [ref for ref in found if ref.table[ref.key] is not ref.parameter]
+        for module, found in seen.items()
+    }
+    unique = {
+        m: list({id(p): p for _, _, p in found}.values()) for m, found in moving.items() if found
+    }
+    with contextlib.ExitStack() as stack:
+        for module in seen:
+            _refuse_nested(module)
+        if unique:
+            size = max(sum(map(_padded_size, parameters)) for parameters in unique.values())
+            buffer = torch.zeros(
+                size, dtype=torch.uint8, device=next(iter(unique.values()))[0].device
+            )
+        stagings = {}
+        for module, parameters in unique.items():
+            stagings[module] = staging = Staging(parameters, buffer)
+            for parameter, view in zip(parameters, staging.views, strict=True):
+                stand_in = view.data.requires_grad_(parameter.requires_grad)
+                torch_private.swap_contents(parameter, stand_in)
+                stack.callback(torch_private.swap_contents, parameter, stand_in)
+            for table, key, parameter in moving[module]:
+                stack.callback(table.__setitem__, key, table[key])
+                table[key] = parameter
+        yield stagings
+
+
+def _padded_size(parameter: Tensor) -> int:
+    if not memory.is_plain(parameter):
+        raise CaptureError(
+            f"An unsharded parameter is a {type(parameter).__name__}. Only plain tensors can be"
+            " staged, so FSDP on top of tensor parallelism or FP8 all-gather is not supported."
+        )
+    return parameter.nbytes + -parameter.nbytes % _ALIGNMENT_BYTES
+
+
+def _refuse_nested(module: nn.Module) -> None:
+    for name, child in module.named_modules():
+        if name and is_sharded(child):
+            raise CaptureError(
+                f"`{name}` inside {type(module).__name__} is sharded on its own, and a graph cannot"
+                " hold its all-gather. Graph the innermost fully_shard modules."
+            )

@@ -1,0 +1,123 @@
+"""What `graph_layers` does for Hugging Face layers: their checkpointing and their KV cache.
+
+transformers is never imported: a layer is recognised by its attributes.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from .._compat.transformers import CHECKPOINT_FUNCTION
+from .._core.fallbacks import Policy
+from .._dispatch.graphed_callable import GraphedCallable
+from .._graphs.records import CapturedLayer
+from ..errors import CaptureError, Mismatch
+
+
+class _Cache(enum.Enum):
+    """Constants that a graph is captured with in the place of a cache."""
+
+    #: Takes the place of a cache that holds nothing for the layer, as in every training step.
+    EMPTY = enum.auto()
+
+
+class _CacheRecorder:
+    """An empty cache hands back what it is given, so only the updates need to leave the graph."""
+
+    def __init__(self) -> None:
+        self.updates: list[Any] = []
+
+    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.updates.append(((keys, values, *args), kwargs))
+        return keys, values
+
+    def __getattr__(self, name: str) -> Any:
+        raise CaptureError(f"It uses `{name}` of its KV cache. Run the model with use_cache=False.")
+
+
+class LayerAdapter:
+    """One layer's forward as it is captured, and the calls of it."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer, self._forward = layer, layer.forward
+        self._indices = {i for m in layer.modules() if (i := vars(m).get("layer_idx")) is not None}
+        is_checkpointed = vars(layer).get("gradient_checkpointing")
+        self._checkpoint = vars(layer).get(CHECKPOINT_FUNCTION) if is_checkpointed else None
+        self._has_met_a_cache = False
+
+    def attributes(self) -> dict[str, Any]:
+        """Return what keeps the layer from checkpointing around its graph. That would save no
+        memory, since a graph keeps its activations; the checkpoint goes inside instead."""
+        return {CHECKPOINT_FUNCTION: _call} if self._checkpoint else {}
+
+    def attributes_for_capture(self) -> dict[str, Any]:
+        """Return the forward to capture, if it is not the layer's own."""
+        if not (self._checkpoint or self._has_met_a_cache):
+            return {}
+
+        @functools.wraps(self._forward, updated=())
+        def adapted(*args: Any, **kwargs: Any) -> Any:
+            if any(value is _Cache.EMPTY for value in (*args, *kwargs.values())):
+                recorder = _CacheRecorder()
+                args, kwargs = _swapped(args, kwargs, _Cache.EMPTY, recorder)
+                return self._forward(*args, **kwargs), recorder.updates
+            if self._checkpoint and self._layer.training and self._layer.gradient_checkpointing:
+                return self._checkpoint(functools.partial(self._forward, **kwargs), *args)
+            return self._forward(*args, **kwargs)
+
+        return {"forward": adapted}
+
+    def graphed_callable(
+        self, name: str, records: Sequence[CapturedLayer], policy: Policy, obstacle: Mismatch | None
+    ) -> GraphedCallable:
+        """Return the layer's callable. The `attributes_for_capture` must be in place."""
+        details = self._layer, name, records, policy, obstacle
+        return _CacheFilling(self, *details) if self._has_met_a_cache else GraphedCallable(*details)
+
+    def without_cache(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """Return the arguments with a constant in place of an empty cache, and that cache."""
+        for value in (*args, *kwargs.values()):
+            if type(value).__name__ == "DynamicCache" and self._indices:
+                if not any(map(value.get_seq_length, self._indices)):
+                    self._has_met_a_cache = True
+                    return *_swapped(args, kwargs, value, _Cache.EMPTY), value
+        return tuple(args), kwargs, None
+
+
+class _CacheFilling(GraphedCallable):
+    """After a replay, puts the layer's keys and values into the caller's cache."""
+
+    def __init__(self, adapter: LayerAdapter, *details: Any) -> None:
+        super().__init__(*details)
+        self._adapter = adapter
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.dispatcher.has_graphs(self.module.training):
+            return super().__call__(*args, **kwargs)
+        args, kwargs, cache = self._adapter.without_cache(args, kwargs)
+        result = super().__call__(*args, **kwargs)
+        if cache is None:
+            return result
+        for update_args, update_kwargs in result[1]:
+            cache.update(*update_args, **update_kwargs)
+        return result[0]
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _swapped(
+    args: Sequence[Any], kwargs: dict[str, Any], old: Any, new: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return (
+        tuple(new if value is old else value for value in args),
+        {name: new if value is old else value for name, value in kwargs.items()},
+    )

@@ -1,0 +1,1 @@
+"""Warm modules up, capture their passes and return records. Nothing here replays."""

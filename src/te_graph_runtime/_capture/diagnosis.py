@@ -1,0 +1,43 @@
+"""Say where a capture failed."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from ..errors import PACKAGE
+
+_LIBRARIES = (PACKAGE, "torch", "transformer_engine", "contextlib")
+_WAITS = (
+    "A captured pass cannot wait for the GPU: move .item(), .cpu(), printing and data-dependent"
+    " shapes out of the module."
+)
+# By a phrase of torch's or upstream's message.
+_HINTS = {
+    "stream is capturing": _WAITS,
+    "during CUDA": _WAITS,
+    "previous error during capture": _WAITS,
+    "leaf Variable": "A graph cannot write to an input that needs a gradient: use inplace=False.",
+    "the grad is None": "If the module leaves an input unused, pass allow_unused_input=True.",
+}
+
+
+@contextlib.contextmanager
+def located(what: str, name: str) -> Iterator[None]:
+    """Begin an error's message with the module, the pass and the user's line. Its type stays."""
+    try:
+        yield
+    except Exception as error:
+        lines = [
+            f" at {frame.f_code.co_filename}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES
+            and not frame.f_code.co_name.startswith("__torch_")
+        ]
+        if not error.args or isinstance(error.args[0], str):
+            message = error.args[0] if error.args else type(error).__name__
+            hint = next((f" {text}" for words, text in _HINTS.items() if words in message), "")
+            place = f"The {what} of {name} failed{lines[-1] if lines else ''}."
+            error.args = (f"{place}{hint} {message}", *error.args[1:])
+        raise

@@ -1,0 +1,48 @@
+"""What a capture session is asked to capture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from .._core.options import Options
+from .._core.schedule import Step
+from .._graphs.shared_buffers import SharedBuffers
+
+
+class ParameterStaging(Protocol):
+    """Fixed memory from which a graph reads parameters that have no fixed address."""
+
+    parameters: list[Tensor]
+
+    def load(self) -> None:
+        """Copy the parameters' present values into that memory."""
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class CapturePlan:
+    """Modules, and the *entries* that run them: one for each module and microbatch."""
+
+    modules: Sequence[nn.Module]
+    steps: Sequence[Step]
+    #: The arguments and the keywords of each entry. Their tensors become the static inputs.
+    args: Sequence[Sequence[Any]]
+    kwargs: Sequence[Mapping[str, Any]]
+    options: Options
+    has_backward: bool = True
+    #: Whether a framework schedules the calls with `_order`, and whether it gave hooks.
+    is_scheduled: bool = False
+    has_capture_hooks: bool = False
+    #: Calls a module, inside whatever context it needs.
+    call: Callable[..., Any] = _call
+    #: Says for each of some parameters whether the caller will own its gradient.
+    owns_gradients: Callable[[Sequence[Tensor]], Sequence[bool]] = lambda p: [True] * len(p)
+    staging: Mapping[nn.Module, ParameterStaging] = field(default_factory=dict)
+    shared_buffers: SharedBuffers | None = None

@@ -1,0 +1,212 @@
+"""One capture of some modules, from warm-up to frozen records.
+
+A driver decides which pass runs when, and makes each through the session::
+
+    with CaptureSession(plan) as session:
+        with session.warming(step):                 # Phase.WARMUP, for each pass, some times
+            outputs = session.forward(args, kwargs)
+        with session.capturing(step, pool):         # Phase.CAPTURE, for each pass, once
+            session.backward(outputs, gradients)
+        records = session.finish()                  # Phase.FINISHED
+
+The generated ``graph.py`` is such a driver. Nothing here installs or replays a graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import cuda, torch_private
+from .._core import arguments
+from .._core.log import logger
+from .._core.schedule import Pass, Step
+from .._core.signature import Parameters, Signature
+from .._graphs.pool import Pool
+from .._graphs.records import CapturedGraph, CapturedLayer
+from .._graphs.rng import RecomputeRng
+from . import diagnosis
+from .findings import WarmupFindings
+from .plan import CapturePlan
+from .progress import Progress
+from .recorder import LayerRecorder
+from .state_restorer import StateRestorer, main_grads_kept
+from .warmup_pass import WarmupPass
+
+
+class Phase(enum.IntEnum):
+    """A session goes through these in order, and never back."""
+
+    WARMUP = enum.auto()
+    CAPTURE = enum.auto()
+    FINISHED = enum.auto()
+
+
+class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
+    """Hands each warm-up pass to a `WarmupPass`, and each captured one to a `LayerRecorder`."""
+
+    def __init__(self, plan: CapturePlan, restorer: StateRestorer | None = None) -> None:
+        """`restorer` is shown all that the passes may change, to put it back afterwards."""
+        self.plan, self.phase, self._restorer = plan, Phase.WARMUP, restorer
+        self.stream = plan.options.capture_stream or cuda.shared_stream(torch.cuda.current_device())
+        cuda.reserve_blas_workspaces(self.stream)
+        self._names = arguments.names_of(plan.modules)
+        self._findings = _blank_findings(plan)
+        self._copy_flags = torch.zeros(len(plan.args), 2, dtype=torch.bool, device=cuda.TYPE)
+        self._warmup_passes: dict[int, WarmupPass] = {}
+        self._recorders: dict[int, LayerRecorder] = {}
+        #: The graph of each pass that has been captured, in order.
+        self.graphs: dict[Step, CapturedGraph] = {}
+        self._progress, self._start = Progress(), time.perf_counter()
+        self._step: Step | None = None
+        self._previous: Step | None = None
+
+    def __exit__(self, *error: object) -> None:
+        """Let go of every tensor and graph, even if a traceback keeps the session alive."""
+        self.phase = Phase.FINISHED
+        self._progress.close()
+        for table in (self._warmup_passes, self._recorders, self.graphs):
+            table.clear()
+
+    def representatives(self) -> list[int]:
+        """Return for each entry the one whose warm-up serves for it. Hooks expect every pass."""
+        entries = range(len(self.plan.args))
+        return [e if self.plan.has_capture_hooks else self._findings[e].entry for e in entries]
+
+    @contextlib.contextmanager
+    def warming(self, step: Step) -> Iterator[None]:
+        """Make `forward` or `backward` run this pass eagerly."""
+        self._advance(Phase.WARMUP)
+        self._progress.show("warming up, layer", step.layer + 1, len(self.plan.modules))
+        may_accumulate = self._restorer and step.kind is not Pass.FORWARD
+        leaves = self._findings[step.entry].leaves if may_accumulate else ()
+        with self._running(step, f"warm-up {step.kind}"), main_grads_kept(leaves):
+            yield
+
+    @contextlib.contextmanager
+    def capturing(
+        self, step: Step, pool: Pool, generators: Sequence[torch.Generator] = ()
+    ) -> Iterator[None]:
+        """Capture what the block launches as the graph of this pass."""
+        if self.phase is Phase.WARMUP:
+            torch.cuda.empty_cache()  # The pool cannot use what warm-up left in the cache.
+        self._advance(Phase.CAPTURE)
+        is_backward = step.kind is Pass.BACKWARD
+        if is_backward and not any(self._recorders[step.entry].record.differentiable):
+            with self._running(step, f"{step.kind} capture"):
+                yield
+            return
+        self._progress.show("capturing, forward", len(self._recorders), len(self.plan.args))
+        self._rng = RecomputeRng(self._findings[step.entry].rng_plan if is_backward else [])
+        options, generators = self.plan.options, [*generators, *self._rng.spares]
+        graph = torch.cuda.CUDAGraph(options.keep_graph)
+        self._previous = next(reversed(self.graphs), None)
+        launch = torch_private.launcher(graph)
+        self.graphs[step] = CapturedGraph(graph, launch, pool, pool.next_index())
+        mode = options.capture_error_mode
+        try:
+            with self._running(step, f"{step.kind} capture"):
+                with cuda.capturing(graph, pool.handle, self.stream, mode, generators):
+                    yield
+        finally:
+            if cuda.was_aborted(graph):
+                pool.retire()
+        if options.keep_graph:
+            graph.instantiate()
+
+    def forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the forward of the pass that is under way, and return its result."""
+        step = self._current()
+        findings, module = self._findings[step.entry], self.plan.modules[step.layer]
+        run = functools.partial(self.plan.call, module, *args, **kwargs)
+        inputs = findings.signature.tensors(args, kwargs, [])
+        if self.plan.has_capture_hooks:  # They may have put other parameters in place.
+            findings.read_leaves()
+            if self._restorer:
+                self._restorer.shield(module)
+        if self.phase is Phase.WARMUP:
+            warmup = WarmupPass(findings, self._restorer)
+            if self.plan.has_backward:
+                self._warmup_passes[step.entry] = warmup
+            return warmup.forward(run, inputs, (args, kwargs))
+        name, flags = self._names[step.layer], self._copy_flags[step.entry]
+        recorder = LayerRecorder(self.plan, name, step.entry, findings, flags)
+        self._recorders[step.entry] = recorder
+        return recorder.forward(self.graphs[step], run, inputs, self._neighbour(step))
+
+    def backward(
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool = False
+    ) -> None:
+        """Run the backward of the pass that is under way, for the outputs that need a gradient."""
+
+        def run(grads: Sequence[Tensor] = gradients) -> None:
+            # A training loop runs its backward outside autocast, whatever surrounds the capture.
+            with torch.autocast(cuda.TYPE, enabled=False):
+                torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
+
+        step = self._current()
+        if self.phase is Phase.WARMUP:
+            if (warmup := self._warmup_passes.pop(step.entry, None)) and outputs:
+                warmup.backward(run)
+        elif graph := self.graphs.get(step):
+            recorder = self._recorders[step.entry]
+            recorder.backward(graph, self._rng, run, gradients, self._neighbour(step))
+
+    def differentiated(self, entry: int) -> set[int]:
+        """Return the ids of the parameters that an entry's backward gives a gradient."""
+        backward = self._recorders[entry].record.backward
+        return set(map(id, (*backward.owned, *dict(backward.aliased)))) if backward else set()
+
+    def finish(self) -> list[CapturedLayer]:
+        """Return the record of each entry."""
+        self._advance(Phase.FINISHED)
+        torch.cuda.synchronize()
+        subject, seconds = arguments.span_of(self._names), time.perf_counter() - self._start
+        logger.info("Captured %d graphs of %s in %.2f s.", len(self.graphs), subject, seconds)
+        records = [self._recorders[entry].record for entry in sorted(self._recorders)]
+        return [dataclasses.replace(r, last_index=r.forward.pool.last_index) for r in records]
+
+    def _advance(self, phase: Phase) -> None:
+        if phase < self.phase or self.phase is Phase.FINISHED:
+            raise RuntimeError(f"A session cannot go from {self.phase.name} to {phase.name}.")
+        self.phase = phase
+
+    @contextlib.contextmanager
+    def _running(self, step: Step, activity: str) -> Iterator[None]:
+        self._step = step
+        try:
+            with diagnosis.located(activity, self._names[step.layer]):
+                yield
+        finally:
+            self._step = None
+
+    def _current(self) -> Step:
+        if self._step is None:
+            raise RuntimeError("A pass must run inside warming() or capturing().")
+        return self._step
+
+    def _neighbour(self, step: Step) -> LayerRecorder | None:
+        """Return the entry of the graph before this one, if that graph is of the same kind."""
+        before = self._previous
+        return self._recorders[before.entry] if before and before.kind is step.kind else None
+
+
+def _blank_findings(plan: CapturePlan) -> dict[int, WarmupFindings]:
+    """Return findings by entry. The entries that run one layer on one signature share theirs."""
+    parameters = [Parameters(module.forward) for module in plan.modules]
+    shared: dict[Hashable, WarmupFindings] = {}
+    findings = {}
+    for entry, layer in {step.entry: step.layer for step in plan.steps}.items():
+        call = plan.args[entry], plan.kwargs[entry]
+        signature = Signature(parameters[layer], *call, plan.options.caches_weights)
+        blank = WarmupFindings(plan.modules[layer], signature, entry)
+        findings[entry] = shared.setdefault((layer, signature.key), blank)
+    return findings

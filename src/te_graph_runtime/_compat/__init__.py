@@ -1,0 +1,1 @@
+"""The only package that knows private names of torch, TE, Megatron-Core and transformers."""

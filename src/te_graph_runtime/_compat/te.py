@@ -1,0 +1,178 @@
+"""The one place that imports Transformer Engine (2.14 to 2.21), with stand-ins for its absence."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import MissingTransformerEngine
+
+AMAX_HISTORY = "amax_history"
+INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
+
+
+def _load() -> tuple[bool, str | None]:
+    """Import TE. Return whether it works, and the reason if it is installed but does not."""
+    try:
+        if importlib.util.find_spec("transformer_engine") is None:
+            return False, None
+        # The top-level package swallows the errors of its PyTorch part.
+        importlib.import_module("transformer_engine.pytorch")
+        importlib.import_module("transformer_engine.pytorch.quantization")
+    except Exception as error:  # TE raises OSError, RuntimeError and AssertionError too.
+        return False, f"{type(error).__name__}: {error}"
+    return True, None
+
+
+AVAILABLE, LOAD_ERROR = _load()
+
+
+class _Absent:
+    """Takes the place of a class that is not installed: nothing is an instance of it."""
+
+
+class _NoQuantization:
+    """Takes the place of ``FP8GlobalStateManager``."""
+
+    is_fp8_enabled = is_first_fp8_module = staticmethod(bool)
+    skip_fp8_weight_update_tensor = None
+
+
+def _take(module: str, name: str, otherwise: Any = _Absent, optional: bool = False) -> Any:
+    """Return a name of TE. An `optional` one is missing from some supported releases."""
+    if not AVAILABLE:
+        return otherwise
+    try:
+        return getattr(importlib.import_module(f"transformer_engine.{module}"), name)
+    except ModuleNotFoundError:
+        if optional:
+            return otherwise
+        raise
+
+
+def _no_autocast(**_: Any) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+Recipe = _take("common.recipe", "Recipe")
+DelayedScaling = _take("common.recipe", "DelayedScaling")
+dist_group_type = _take("pytorch.constants", "dist_group_type")
+autocast = _take("pytorch.quantization", "autocast", _no_autocast)
+FP8GlobalStateManager = _take("pytorch.quantization", "FP8GlobalStateManager", _NoQuantization)
+get_default_fp8_recipe = _take("pytorch.quantization", "get_default_fp8_recipe")
+get_all_rng_states = _take("pytorch.distributed", "get_all_rng_states", dict)
+graph_safe_rng_available = _take("pytorch.distributed", "graph_safe_rng_available", lambda: True)
+stashes_scales = _take("pytorch.distributed", "is_fp8_activation_recompute_enabled")
+restores_scales = _take("pytorch.distributed", "in_fp8_activation_recompute_phase")
+TransformerEngineBaseModule = _take("pytorch.module.base", "TransformerEngineBaseModule")
+BasicOperation = _take("pytorch.ops.op", "BasicOperation")
+Sequential = _take("pytorch.ops", "Sequential")
+OperationFuser = _take("pytorch.ops.fuser", "OperationFuser")
+DotProductAttention = _take("pytorch.attention.dot_product_attention", "DotProductAttention")
+LinearAttentionBase = _take(
+    "pytorch.attention.linear_attention.base", "LinearAttentionBase", optional=True
+)
+
+MODULE_TYPES = (TransformerEngineBaseModule, BasicOperation, Sequential, LinearAttentionBase)
+
+_flag: list[bool] = []
+
+#: Whether a capture of ours or of TE's is under way, warm-up included. TE's modules read TE's
+#: flag to skip amax updates and to choose an attention backend.
+is_capturing: Callable[[], bool] = _take("pytorch.graph", "is_graph_capturing", _flag.__len__)
+set_capture_start = _take("pytorch.graph", "set_capture_start", lambda: _flag.append(True))
+set_capture_end = _take("pytorch.graph", "set_capture_end", _flag.clear)
+
+
+def version() -> str | None:
+    return importlib.import_module("transformer_engine").__version__ if AVAILABLE else None
+
+
+def recipes() -> list[str]:
+    """Return the names of the recipes that this TE has on this GPU."""
+    checks = {
+        "DelayedScaling": "is_fp8_available",
+        "Float8CurrentScaling": "is_fp8_available",
+        "Float8BlockScaling": "is_fp8_block_scaling_available",
+        "MXFP8BlockScaling": "is_mxfp8_available",
+        "NVFP4BlockScaling": "is_nvfp4_available",
+    }
+    manager = FP8GlobalStateManager
+    return [name for name, check in checks.items() if AVAILABLE and getattr(manager, check)()[0]]
+
+
+def require_for(**options: Any) -> None:
+    """Refuse options that are in use when TE is not there to honour them."""
+    used = [
+        name
+        for name, value in options.items()
+        if (any(value) if isinstance(value, (tuple, list)) else value not in (None, False))
+    ]
+    if used and not AVAILABLE:
+        state = f"is installed but cannot load ({LOAD_ERROR})" if LOAD_ERROR else "is not installed"
+        raise MissingTransformerEngine(
+            f"`{'`, `'.join(used)}` needs Transformer Engine, which {state}. Install it with"
+            f" {INSTALL}, or leave that out."
+        )
+
+
+def _state() -> Any:
+    # TE 2.14 keeps the state on the class itself.
+    return getattr(FP8GlobalStateManager, "quantization_state", FP8GlobalStateManager)
+
+
+def weight_flag() -> torch.Tensor | None:
+    """Return the tensor from which captured modules read whether to reuse cached FP8 weights."""
+    return _state().skip_fp8_weight_update_tensor  # type: ignore[no-any-return]
+
+
+def set_weight_flag(skip: bool) -> None:
+    if (flag := weight_flag()) is None:
+        flag = _state().skip_fp8_weight_update_tensor = torch.empty(1, device="cuda")
+    flag.fill_(skip)
+
+
+@contextlib.contextmanager
+def private_weight_flag() -> Iterator[None]:
+    """Keep one capture's flag from every other: a module that finds one caches its weights."""
+    outer, _state().skip_fp8_weight_update_tensor = weight_flag(), None
+    try:
+        yield
+    finally:
+        _state().skip_fp8_weight_update_tensor = outer
+
+
+def wgrad_hooks(module: nn.Module) -> list[Callable[[], None]]:
+    """Return the live list of hooks that follow a module's delayed weight gradient."""
+    return vars(module).get("wgrad_accumulation_and_reduce_hooks", [])  # type: ignore[no-any-return]
+
+
+def wgrad_queue(module: nn.Module) -> Any:
+    """Return the queue in which a module parks the inputs of its delayed wgrad, if any."""
+    return getattr(vars(module).get("wgrad_store"), "context", None)
+
+
+def ran_with_delayed_scaling(module: nn.Module) -> bool:
+    attributes = vars(module)
+    return bool(attributes.get("fp8")) and isinstance(
+        attributes["fp8_meta"]["recipe"], DelayedScaling
+    )
+
+
+def scaling_tables(module: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Yield each (table, key) on the way to a module's delayed-scaling tensors."""
+    metas = [vars(module).get("fp8_meta")]
+    if operation_metas := vars(module).get("_fp8_metas"):
+        yield vars(module), "_fp8_metas"
+        metas += operation_metas.values()
+    for meta in filter(None, metas):
+        for key in ("scaling_fwd", "scaling_bwd"):
+            if hasattr(meta.get(key), AMAX_HISTORY):
+                yield meta, key
+                yield vars(meta[key]), AMAX_HISTORY

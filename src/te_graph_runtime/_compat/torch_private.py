@@ -1,0 +1,177 @@
+"""Every private torch call that the runtime's own modules make. Checked on torch 2.8 to 2.16."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
+
+_C: Any = torch._C
+
+bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
+foreach_add = torch._foreach_add_
+foreach_copy = torch._foreach_copy_
+version_of = operator.attrgetter("_version")
+tensor_hooks_of = operator.attrgetter("_backward_hooks")
+accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
+
+#: The attributes that torch itself keeps on every module, or on a compiled one.
+MODULE_BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
+#: -1 unless a backward pass is running on this thread.
+backward_id: Callable[[], int] = _C._current_graph_task_id
+running_node: Callable[[], Any] = _C._current_autograd_node
+#: False under ``torch.autograd.grad`` and ``backward(inputs=...)``.
+accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+#: Called with False, returns the innermost (pack, unpack) pair or None.
+saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
+
+# The runtime is right without these, only slower. A torch may lack any of them.
+#: Views made inside this context are plain aliases, which take half as long to create.
+untracked_views: Any = getattr(_C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+dict_version: Any = getattr(getattr(_C._dynamo, "guards", None), "dict_version", None)
+addresses_equal: Any = getattr(_C, "_tensors_data_ptrs_at_indices_equal", None)
+
+# CPU builds lack these two.
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
+
+_profiler: Any = torch.autograd.profiler
+
+
+def is_profiling() -> bool:
+    return getattr(_profiler, "_is_profiler_enabled", False)
+
+
+def demangle(name: str) -> str:
+    return str(getattr(_C, "_demangle", str)(name))
+
+
+_forward_ad_enabled = _C._is_fwd_grad_enabled
+
+
+def in_function_forward() -> bool:
+    """Say whether the forward of an autograd function, a reentrant checkpoint's say, is running."""
+    return not (_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def hooks_registered() -> int:
+    """Count every hook of any kind that was ever registered, to skip looking for new ones."""
+    return RemovableHandle.next_id
+
+
+def is_accumulator(node: Any) -> bool:
+    return bool(node.name() == "torch::autograd::AccumulateGrad")
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return ``apply`` without the Python wrapper that inspects every argument for functorch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def direct_node_type(function: type[torch.autograd.Function]) -> type:
+    """Return the class of a function's nodes, made to call its backward without looking for it."""
+    node: Any = function._backward_cls  # type: ignore[attr-defined]
+    node.apply = function.backward
+    return node  # type: ignore[no-any-return]
+
+
+def in_ddp_forward() -> bool:
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+def checkpoint_frame(pack_hook: Any) -> tuple[Any, bool] | None:
+    """Return the record of torch's non-reentrant checkpoint that installed a pack hook, and
+    whether it is recomputing. None for anyone else's hook."""
+    hook = getattr(pack_hook, "__wrapped__", pack_hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, False
+    return cells["target_frame_ref"].cell_contents(), True
+
+
+def reference_count(tensor: Tensor) -> int:
+    """Count what holds a tensor's memory. It falls when autograd frees a saved alias."""
+    base = tensor if tensor._base is None else tensor._base
+    return int(storage_users(tensor) + tensor._use_count() + base._use_count())  # type: ignore[attr-defined]
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Count the tensors that have this one's storage."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1  # Less its wrapper.
+
+
+def unowned_storage(tensor: Tensor) -> torch.UntypedStorage:
+    storage = tensor.untyped_storage()
+    return _C._construct_storage_from_data_pointer(  # type: ignore[no-any-return]
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange data and autograd state. Identity, class and Python attributes stay."""
+    _C._swap_tensor_impl(first, second)
+
+
+def reattach_hooks(tensor: Tensor) -> None:
+    """Connect hook tables that were created while the tensor had other contents."""
+    tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def registries(module: nn.Module) -> tuple[MutableMapping[str, Any], ...]:
+    """Return the tables of a module's own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def hook_tables(module: nn.Module) -> Iterator[MutableMapping[int, Any]]:
+    yield module._forward_pre_hooks
+    yield module._forward_hooks
+    yield module._backward_pre_hooks
+    yield module._backward_hooks
+
+
+def global_hook_tables() -> tuple[MutableMapping[int, Any], ...]:
+    home = nn.modules.module
+    forward = home._global_forward_pre_hooks, home._global_forward_hooks
+    return *forward, home._global_backward_pre_hooks, home._global_backward_hooks
+
+
+def split_registered(value: Any) -> tuple[Any, list[Any]] | None:
+    """Take apart one level of a container that torch knows, such as a named tuple."""
+    children, spec = _pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
+    return None if spec.is_leaf() else (spec, children)
+
+
+def join_registered(spec: Any, children: list[Any]) -> Any:
+    return _pytree.tree_unflatten(children, spec)
+
+
+def begin_allocating_to_pool(device: int, pool: Any) -> None:
+    _C._cuda_beginAllocateCurrentStreamToPool(device, pool)
+
+
+def end_allocating_to_pool(device: int, pool: Any) -> None:
+    _C._cuda_endAllocateToPool(device, pool)
+
+
+def release_pool(device: int, pool: Any) -> None:
+    _C._cuda_releasePool(device, pool)
+
+
+def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
+    """Return ``replay`` without its Python wrapper."""
+    return super(torch.cuda.CUDAGraph, graph).replay

@@ -1,0 +1,40 @@
+"""The options of one capture that our modules act on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from .fallbacks import Policy
+
+ERROR_MODES = ("global", "thread_local", "relaxed")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Arguments of ``make_graphed_callables``, checked, with deprecated names resolved."""
+
+    caches_weights: bool = False
+    calibrating: bool = False
+    reuses_buffers: bool = False
+    retains_graph: bool = False
+    on_fallback: str | None = None
+    capture_error_mode: str = "thread_local"
+    capture_stream: torch.cuda.Stream | None = None
+    clone_outputs: bool = False
+    direct_param_grads: bool = False
+    keep_graph: bool = False
+    policy: Policy = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "policy", Policy.chosen(self.on_fallback))
+        if self.capture_error_mode not in ERROR_MODES:
+            raise ValueError(
+                f"capture_error_mode must be one of {ERROR_MODES}, not {self.capture_error_mode!r}."
+            )
+        stream = self.capture_stream
+        if stream is not None and not getattr(stream, "cuda_stream", 0):
+            raise ValueError(
+                f"capture_stream must be a torch.cuda.Stream() but not the default: got {stream}."
+            )

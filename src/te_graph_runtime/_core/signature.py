@@ -1,0 +1,123 @@
+"""The arguments of a captured call, and whether another call has the same ones."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import Cause, Mismatch
+from . import trees
+
+STREAM, EVENT, FIRST_MICROBATCH = "cuda_graph_stream", "cuda_graph_event", "is_first_microbatch"
+REPLAY_KEYWORDS = frozenset({STREAM, EVENT, FIRST_MICROBATCH})
+
+_REQUIRED = inspect.Parameter.empty
+
+
+class Parameters:
+    """What a forward accepts, so that an argument is the same by position and by name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            declared = list(inspect.signature(function).parameters.values())
+        except ValueError:  # A builtin.
+            declared = []
+        self.positional = [p.name for p in declared if p.kind < p.VAR_POSITIONAL]
+        self.defaults = {p.name: p.default for p in declared}
+        self.takes_any_keyword = any(p.kind == p.VAR_KEYWORD for p in declared)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self.positional, args, strict=False))
+        for index in range(len(named), len(args)):
+            named[f"args[{index}]"] = args[index]
+        named.update(kwargs)
+        if len(named) != len(args) + len(kwargs):
+            twice = [name for name in self.positional[: len(args)] if name in kwargs]
+            raise TypeError(f"got multiple values for argument {twice[0]!r}")
+        return named
+
+    def for_eager(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Drop the keywords that only a replay understands."""
+        return {
+            name: value
+            for name, value in kwargs.items()
+            if name not in REPLAY_KEYWORDS
+            or name in self.defaults
+            or (name == FIRST_MICROBATCH and self.takes_any_keyword)
+        }
+
+
+class Signature:
+    """The arguments of one captured call, by name."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        caches_weights: bool = False,
+    ) -> None:
+        self._parameters = parameters
+        self._templates = {
+            name: trees.template(name, value)
+            for name, value in parameters.bind(args, kwargs).items()
+            # Weight caching turns this one into a flag on the device.
+            if not (caches_weights and name == FIRST_MICROBATCH)
+        }
+        leaves = [leaf for template in self._templates.values() for leaf in template.leaves()]
+        self.specs = [leaf for leaf in leaves if isinstance(leaf, trees.TensorSpec)]
+        self.objects = [c for c in leaves if isinstance(c, trees.Constant) and c.is_opaque]
+        self.key: Hashable = tuple((name, item.key) for name, item in self._templates.items())
+        self.shape_key = shape_key(args, kwargs)
+        only_tensors = all(isinstance(item, trees.TensorSpec) for item in self._templates.values())
+        #: Whether the arguments are the `specs` themselves, all by position.
+        self.is_plain = only_tensors and not kwargs
+
+    def tensors(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], problems: list[Mismatch]
+    ) -> Sequence[Tensor]:
+        """Return a call's tensors in the order of `specs`, and add to `problems` what differs."""
+        named, defaults = self._parameters.bind(args, kwargs), self._parameters.defaults
+        tensors: list[Tensor] = []
+        for name, template in self._templates.items():
+            value = named.pop(name, defaults.get(name, _REQUIRED))
+            if value is _REQUIRED:
+                detail = f"`{name}` was captured as {template.text}, but did not come"
+                problems.append(Mismatch(Cause.STRUCTURE, detail, name))
+            else:
+                template.match(value, tensors, problems)
+        for name, value in named.items():
+            default = defaults.get(name, _REQUIRED)
+            if value is None and default is _REQUIRED and name in kwargs:
+                continue
+            if value is default or name in REPLAY_KEYWORDS or _is_default(default, value):
+                continue
+            cause = Cause.UNCAPTURED_TENSOR if isinstance(value, Tensor) else Cause.KEYWORD
+            problems.append(Mismatch(cause, functools.partial(_uncaptured, name, value), name))
+        return tensors
+
+
+def shape_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """Return a value that calls with the same shapes share, however they pass their arguments."""
+    shapes = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            shapes.append(value.shape)
+        elif value is not None and type(value) is not bool:
+            shapes += [tensor.shape for tensor in trees.all_tensors(value)]
+    return frozenset(shapes)
+
+
+def _uncaptured(name: str, value: Any) -> str:
+    return f"`{name}` was not among the samples, but {trees.describe(value)} came"
+
+
+def _is_default(default: Any, value: Any) -> bool:
+    problems: list[Mismatch] = []
+    tensors: list[Tensor] = []
+    trees.template("", default).match(value, tensors, problems)
+    return not problems and not tensors

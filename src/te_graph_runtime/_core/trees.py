@@ -1,0 +1,204 @@
+"""Templates of nested arguments and outputs: where the tensors go, and what all else must be."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import numbers
+import reprlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import cuda, torch_private
+from ..errors import Cause, Mismatch
+
+#: Immutable values, which are compared by equality. Other objects are compared by identity.
+VALUE_TYPES = (
+    *(type(None), type(...), numbers.Number, str, bytes, enum.Enum, range, slice, frozenset),
+    *(torch.dtype, torch.device, torch.Size, torch.memory_format),
+)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, dict):
+        return f"a dict with the keys {list(value)}"
+    # The repr of any other object may print a tensor, which waits for the GPU.
+    return reprlib.repr(value) if isinstance(value, VALUE_TYPES) else f"a {type(value).__name__}"
+
+
+class TensorSpec:
+    """The place of a tensor on the device."""
+
+    def __init__(self, path: str, tensor: Tensor) -> None:
+        self.path = path
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.get_device()
+        self.requires_grad = tensor.requires_grad
+        self.text = describe(tensor)
+        strides = tensor.stride() if tensor.layout is torch.strided else None
+        self.key: Hashable = (self.text, strides, self.requires_grad)
+
+    def leaves(self) -> Iterator[TensorSpec | Constant]:
+        yield self
+
+    def build(self, tensors: Iterator[Tensor]) -> Any:
+        return next(tensors)
+
+    def match(self, value: Any, tensors: list[Tensor], problems: list[Mismatch]) -> None:
+        tensors.append(value)
+        if not isinstance(value, Tensor):
+            problems.append(_mismatch(Cause.STRUCTURE, self, value))
+        elif value.shape != self.shape:
+            problems.append(_mismatch(Cause.SHAPE, self, value))
+        elif value.get_device() != self.device:
+            problems.append(_mismatch(Cause.DEVICE, self, value))
+        elif value.dtype is not self.dtype:
+            problems.append(_mismatch(Cause.DTYPE, self, value))
+
+
+class Constant:
+    """Something that the graph has baked in. That includes the values of a tensor on the host."""
+
+    def __init__(self, path: str, value: Any) -> None:
+        self.path = path
+        self.value = value.detach().clone() if isinstance(value, Tensor) else value
+        self.is_opaque = not isinstance(value, (Tensor, *VALUE_TYPES))
+        self.key: Hashable = repr(value) if isinstance(value, VALUE_TYPES) else id(value)
+
+    @property
+    def text(self) -> str:
+        return _value_text(self.value)
+
+    def leaves(self) -> Iterator[TensorSpec | Constant]:
+        yield self
+
+    def build(self, tensors: Iterator[Tensor]) -> Any:
+        return self.value
+
+    def match(self, value: Any, tensors: list[Tensor], problems: list[Mismatch]) -> None:
+        if value is not self.value and not is_equal(self.value, value):
+            is_tensor = isinstance(value, Tensor) and not isinstance(self.value, Tensor)
+            cause = Cause.STRUCTURE if is_tensor else Cause.CONSTANT
+            problems.append(_mismatch(cause, self, value))
+
+
+class Branch:
+    """A tuple, list, dict, dataclass or any container that torch's pytree knows."""
+
+    def __init__(self, path: str, value: Any, kind: Any, children: list[Any]) -> None:
+        self.path, self.text, self._kind = path, describe(value), kind
+        self._join = _joiner(value, kind)
+        labels = value if isinstance(value, dict) and len(value) == len(children) else None
+        self._children = [
+            template(f"{path}[{label!r}]", child)
+            for label, child in zip(labels or range(len(children)), children, strict=True)
+        ]
+        self.key: Hashable = (repr(kind), *(child.key for child in self._children))
+
+    def leaves(self) -> Iterator[TensorSpec | Constant]:
+        for child in self._children:
+            yield from child.leaves()
+
+    def build(self, tensors: Iterator[Tensor]) -> Any:
+        return self._join([child.build(tensors) for child in self._children])
+
+    def match(self, value: Any, tensors: list[Tensor], problems: list[Mismatch]) -> None:
+        parts = _split(value)
+        if parts is None or parts[0] != self._kind:
+            problems.append(_mismatch(Cause.STRUCTURE, self, value))
+            return
+        for child, item in zip(self._children, parts[1], strict=True):
+            child.match(item, tensors, problems)
+
+
+#: The structure of one argument or output.
+Template = TensorSpec | Constant | Branch
+
+
+def template(path: str, value: Any) -> Template:
+    if isinstance(value, Tensor) and value.device.type == cuda.TYPE:
+        return TensorSpec(path, value)
+    parts = _split(value)
+    return Constant(path, value) if parts is None else Branch(path, value, *parts)
+
+
+def flatten(value: Any) -> tuple[list[Tensor], None]:
+    """Return the device tensors in a nested value. Shaped like pytree's ``tree_flatten``."""
+    return [tensor for tensor in all_tensors(value) if tensor.device.type == cuda.TYPE], None
+
+
+def all_tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif (parts := _split(value)) is not None:
+        for child in parts[1]:
+            yield from all_tensors(child)
+
+
+def is_equal(captured: Any, value: Any) -> bool:
+    if type(captured) is not type(value):
+        return False
+    if isinstance(captured, Tensor):
+        return describe(captured) == describe(value) and torch.equal(captured, value)
+    return isinstance(captured, VALUE_TYPES) and (
+        bool(captured == value) or repr(captured) == repr(value)  # NaN
+    )
+
+
+def _value_text(value: Any) -> str:
+    if isinstance(value, Tensor) and value.device.type == "cpu":
+        return reprlib.repr(value)
+    return (
+        describe(value)
+        if isinstance(value, VALUE_TYPES)
+        else f"{describe(value)} at {id(value):#x}"
+    )
+
+
+def _mismatch(cause: Cause, captured: Template, value: Any) -> Mismatch:
+    def words() -> str:
+        came = _value_text(value) if cause is Cause.CONSTANT else describe(value)
+        return f"`{captured.path}` was captured as {captured.text}, but {came} came"
+
+    return Mismatch(cause, words, captured.path)
+
+
+def _split(value: Any) -> tuple[Any, list[Any]] | None:
+    """Return a container's kind and children. Equal kinds mean equal structure."""
+    if type(value) is tuple or type(value) is list:
+        return len(value), list(value)
+    if type(value) is dict:
+        return tuple(value), list(value.values())
+    if value is None or isinstance(value, (Tensor, *VALUE_TYPES)):
+        return None
+    if (registered := torch_private.split_registered(value)) is not None:
+        return registered
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value), [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def _joiner(value: Any, kind: Any) -> Callable[[list[Any]], Any]:
+    """Return the inverse of `_split` for a container, holding none of its tensors."""
+    if type(value) is tuple or type(value) is list:
+        return type(value)
+    if type(value) is dict:
+        return lambda children: dict(zip(kind, children, strict=True))
+    if kind is not type(value):
+        return functools.partial(torch_private.join_registered, kind)
+    return functools.partial(_refill, _refill(value, [None] * len(dataclasses.fields(value))))
+
+
+def _refill(record: Any, children: list[Any]) -> Any:
+    filled = copy.copy(record)
+    for field, child in zip(dataclasses.fields(record), children, strict=True):
+        object.__setattr__(filled, field.name, child)
+    return filled

@@ -1,0 +1,101 @@
+"""Put a graphed callable in the place of a module's forward, and take it out again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._compat import torch_private
+from .._core.arguments import Function
+from .._core.attachment import ATTACHMENT
+from .graphed_callable import GraphedCallable
+
+_NOTHING: Any = object()
+
+
+class _Attachment(NamedTuple):
+    """A module's graphed callable, and what each of our instance attributes replaced."""
+
+    graphed: GraphedCallable
+    replaced: dict[str, Any]
+
+
+def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
+    """Return what the user gets: the module itself, or for a plain function the callable.
+
+    `graphed.reset()` takes out the forward and `extra`. ``reset`` and ``stats`` stay.
+    """
+    module, attributes = graphed.module, vars(graphed.module)
+    if isinstance(module, Function):
+        return graphed
+    if (earlier := attributes.get(ATTACHMENT)) and graphed.replays:
+        graphed.dispatcher.adopt(earlier.graphed.dispatcher, training=not module.training)
+    remove(module)
+    ours = {"forward": graphed, "backward_dw": graphed.backward_dw, **extra}
+    # A module's own `reset` or `stats` stays; ours are then only on `module.forward`.
+    ours |= {
+        name: getattr(graphed, name) for name in ("reset", "stats") if not hasattr(module, name)
+    }
+    # Copying and pickling look this up on the instance, and so make a plain eager module.
+    ours["__getstate__"] = functools.partial(_eager_state, module)
+    replaced = _replace(attributes, ours)
+    attributes[ATTACHMENT] = _Attachment(graphed, replaced)
+    graphed.uninstall = functools.partial(_revert, attributes, replaced, ["forward", *extra])
+    return module
+
+
+def remove(module: nn.Module) -> None:
+    """Free a module's graphs, if it has any, and leave no attribute of ours."""
+    if attachment := vars(module).get(ATTACHMENT):
+        attachment.graphed.reset()
+    _revert_all(vars(module))
+
+
+@contextlib.contextmanager
+def temporarily(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    replaced = _replace(vars(module), values)
+    try:
+        yield
+    finally:
+        _revert(vars(module), replaced, values)
+
+
+@contextlib.contextmanager
+def hooks_lifted(module: nn.Module) -> Iterator[None]:
+    """Set a module's own hooks aside. They run outside its forward, so around every replay."""
+    with contextlib.ExitStack() as stack:
+        for table in torch_private.hook_tables(module):
+            stack.callback(table.update, dict(table))
+            table.clear()
+        yield
+
+
+def _replace(attributes: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = {name: attributes.get(name, _NOTHING) for name in values}
+    attributes.update(values)
+    return replaced
+
+
+def _revert(attributes: dict[str, Any], replaced: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if (value := replaced.pop(name)) is _NOTHING:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = value
+
+
+def _revert_all(attributes: dict[str, Any]) -> None:
+    if attachment := attributes.pop(ATTACHMENT, None):
+        _revert(attributes, dict(attachment.replaced), attachment.replaced)
+
+
+def _eager_state(module: nn.Module) -> Any:
+    state = type(module).__getstate__(module)
+    if isinstance(state, dict):
+        state = dict(state)
+        _revert_all(state)
+    return state

@@ -1,0 +1,1 @@
+"""The public entry points' own logic: what to capture, and what to hand back."""

@@ -1,0 +1,59 @@
+"""Turn the records of a finished capture into the callables that the user gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from .._capture.plan import ParameterStaging
+from .._core.fallbacks import Policy
+from .._dispatch import attach
+from .._dispatch.graphed_callable import GraphedCallable
+from .._graphs.records import CapturedLayer
+from .._graphs.shared_buffers import SharedBuffers
+from ..errors import Cause, Mismatch
+
+_HOST_RANDOM = Mismatch(Cause.HOST_RANDOM, "it draws random numbers on the CPU")
+
+
+class Frontend:
+    """What an entry point asks of a capture, and does with its records.
+
+    This one is that of ``make_graphed_callables``. Another entry point passes a subclass to the
+    generated function, and so gets its warm-up, capture order and FP8 state.
+    """
+
+    #: Whether to capture a backward even for modules in eval mode.
+    needs_backward = False
+    staging: Mapping[nn.Module, ParameterStaging] = {}
+    shared_buffers: SharedBuffers | None = None
+
+    def deliver(self, records: Sequence[CapturedLayer]) -> list[Any]:
+        """Return a callable for each record."""
+        report_host_draws(records)
+        if records[0].is_scheduled:
+            return [_callable([record]) for record in records]
+        # Without `_order`, a module that is listed twice is one callable with two graphs.
+        by_module: dict[nn.Module, list[CapturedLayer]] = {}
+        for record in records:
+            by_module.setdefault(record.module, []).append(record)
+        results = {module: attach.install(_callable(own)) for module, own in by_module.items()}
+        return [results[record.module] for record in records]
+
+    def deliver_eager(
+        self, module: nn.Module, name: str, policy: Policy, obstacle: Mismatch
+    ) -> Any:
+        """Return the callable for a module that `obstacle`, already reported, keeps eager."""
+        return attach.install(GraphedCallable(module, name, [], policy, obstacle))
+
+
+def report_host_draws(records: Sequence[CapturedLayer]) -> None:
+    for record in {r.module: r for r in records if r.draws_on_the_host}.values():
+        record.options.policy.report(record.name, _HOST_RANDOM, "Every replay repeats one draw")
+
+
+def _callable(records: Sequence[CapturedLayer]) -> GraphedCallable:
+    first = records[0]
+    return GraphedCallable(first.module, first.name, records, first.options.policy)

@@ -1,0 +1,61 @@
+"""Decide, before any GPU work, whether there is anything to capture on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._capture import capture_hooks
+from .._compat import cuda, te
+from .._core import arguments, fallbacks, trees
+from .._core.fallbacks import Policy
+from .._graphs import delayed_wgrad
+from .._graphs.records import no_eager_route
+from ..errors import Cause, Mismatch
+from .callables import Frontend
+
+
+def device_of(modules: Sequence[nn.Module], samples: Any) -> torch.device | Mismatch:
+    """Return the device to capture on, or why there is none."""
+    if not cuda.available():
+        return Mismatch(Cause.NO_CUDA, "there is no CUDA device")
+    parameters = {p.device for module in modules for p in module.parameters()}
+    buffers = {buffer.device for module in modules for buffer in module.buffers()}
+    devices = parameters | buffers | {tensor.device for tensor in trees.all_tensors(samples)}
+    usable = {device for device in devices if device.type == cuda.TYPE}
+    if stray := (parameters if usable else devices) - usable:
+        return Mismatch(Cause.NO_CUDA, f"it is on {stray.pop()}, not on a CUDA device")
+    if len(usable) > 1:
+        raise ValueError(f"One call captures on one device, but found {sorted(map(str, usable))}.")
+    return usable.pop() if usable else torch.device(cuda.TYPE)
+
+
+def eager_callables(
+    modules: Any,
+    samples: Any,
+    policy: Policy,
+    order: Any,
+    hooks: Any,
+    frontend: Frontend | None = None,
+) -> Any:
+    """Return eager stand-ins for the graphed callables if no capture is possible, else None."""
+    layers = arguments.as_tuple(modules)
+    names = arguments.names_of(layers)
+    subject = arguments.span_of(names)
+    if te.LOAD_ERROR:
+        words = f"Transformer Engine is installed but cannot load ({te.LOAD_ERROR})"
+        policy.report(subject, Mismatch(Cause.TE_IMPORT, words), "Going on without it")
+    obstacle = device_of(layers, samples)
+    if not isinstance(obstacle, Mismatch):
+        return None
+    has_hooks = capture_hooks.any_given(capture_hooks.canonical(len(layers), hooks))
+    has_wgrad = any(delayed_wgrad.is_needed(child) for m in layers for child in m.modules())
+    if need := no_eager_route(order is not None, has_hooks, has_wgrad):
+        raise fallbacks.error(subject, obstacle, f"Eager execution cannot stand in for {need}")
+    policy.report(subject, obstacle, "It runs eagerly")
+    deliver = (frontend or Frontend()).deliver_eager
+    results = tuple(deliver(*each, policy, obstacle) for each in zip(layers, names, strict=True))
+    return results if isinstance(modules, tuple) else results[0]

@@ -1,0 +1,1 @@
+"""Captured graphs, their frozen records, and the rules for the memory that they share."""

@@ -1,0 +1,139 @@
+"""What the capture of one entry, a layer and a microbatch, leaves for its replays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import torch_private
+from .._core.options import Options
+from .._core.signature import Signature
+from .._core.trees import Template
+from .._guards.module_guard import ModuleGuard
+from .._guards.quantization import QuantizationGuard
+from .chaining import InGraphCopy, SharedGradient
+from .delayed_wgrad import DelayedGradient
+from .packing import PackedGradients
+from .pool import Pool
+from .rng import RecomputeRng
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class CapturedGraph:
+    """One CUDA graph, and its position in its pool's capture order."""
+
+    cuda_graph: torch.cuda.CUDAGraph
+    launch: Callable[[], None]
+    pool: Pool
+    capture_index: int
+
+    def launch_as(self, label: str, stream: Any, event: Any) -> None:
+        """Launch under a profiler's label, and on `stream` if one is given. The current stream
+        then waits for `event`, which the graph records, or else for the whole graph."""
+        is_profiling = torch_private.is_profiling()
+        with torch.profiler.record_function(label) if is_profiling else contextlib.nullcontext():
+            if stream is None or stream == (current := torch.cuda.current_stream()):
+                self.launch()
+                return
+            stream.wait_stream(current)
+            with torch.cuda.stream(stream):
+                self.launch()
+            if event is None:
+                current.wait_stream(stream)
+            else:
+                current.wait_event(event)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class CapturedBackward:
+    """A backward graph and its static gradients. See Note [Gradient ownership]."""
+
+    graph: CapturedGraph
+    #: One for each output, and one for each input; None where no gradient flows.
+    grad_outputs: Sequence[Tensor | None]
+    grad_inputs: Sequence[Tensor | None]
+    #: The parameters whose gradients the caller will own, and those gradients.
+    owned: Sequence[Tensor]
+    packed: PackedGradients
+    #: Parameters whose static gradient is handed out as it is.
+    aliased: Sequence[tuple[Tensor, Tensor]]
+    #: Parameters whose real gradient the graph adds to ``main_grad``.
+    fused: Sequence[Tensor]
+    recompute_rng: RecomputeRng
+    grad_copy: InGraphCopy | None
+    #: Brings one of the previous graph's `grad_inputs`: the source of `grad_copy`, or else a
+    #: buffer that is itself one of `grad_outputs`.
+    shared_grad: SharedGradient | None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class CapturedWgrad:
+    """The graph of the weight gradients that a backward leaves for ``backward_dw()``."""
+
+    graph: CapturedGraph
+    modules: Sequence[nn.Module]
+    gradients: Sequence[DelayedGradient]
+
+
+@dataclass(frozen=True, eq=False)
+class CapturedLayer:
+    """The graphs of one entry, their static tensors, and what a call must match to use them."""
+
+    name: str
+    module: nn.Module
+    options: Options
+    #: The module's mode, and whether no backward was captured for it.
+    training: bool
+    is_for_inference: bool
+    #: Whether a framework schedules the calls with `_order`, and whether it gave hooks.
+    is_scheduled: bool
+    has_capture_hooks: bool
+    #: Whether other shapes of the layer have graphs over the same memory.
+    shares_buffers: bool
+    signature: Signature
+    module_guard: ModuleGuard
+    autocast: torch.dtype | None
+    device: int
+    forward: CapturedGraph
+    inputs: Sequence[Tensor]
+    input_copy: InGraphCopy | None
+    #: Indices of the inputs that the forward writes to.
+    mutated_inputs: Sequence[int]
+    outputs: tuple[Tensor, ...]
+    output_template: Template
+    differentiable: Sequence[bool]
+    #: Indices of the outputs that the backward reads.
+    saved_outputs: Sequence[int]
+    #: Parameters that it reads. An optimizer steps them all, so one is enough to watch.
+    saved_parameters: Sequence[Tensor]
+    #: With several outputs: for each, the ids of the parameters and the indices of the inputs
+    #: that its gradient reaches.
+    reach: Sequence[frozenset[int]]
+    has_trainable_parameters: bool
+    draws_random_numbers: bool
+    draws_on_the_host: bool
+    #: Runs before each graph, for parameters that a graph reads from a staging buffer.
+    stage: Callable[[], None] | None = None
+    quantization: QuantizationGuard | None = None
+    backward: CapturedBackward | None = None
+    wgrad: CapturedWgrad | None = None
+    #: The capture index of the last graph of the same session.
+    last_index: int = 0
+
+    @property
+    def without_eager_route(self) -> str | None:
+        """Name what an eager call could not stand in for, if there is any such thing."""
+        return no_eager_route(self.is_scheduled, self.has_capture_hooks, self.wgrad is not None)
+
+
+def no_eager_route(is_scheduled: bool, has_capture_hooks: bool, has_wgrad: bool) -> str | None:
+    if is_scheduled:
+        return "`_order`"
+    if has_capture_hooks:
+        return "capture_time_hooks"
+    return "a delayed wgrad" if has_wgrad else None

@@ -1,0 +1,1 @@
+"""Checks that a module and its settings are still what a graph has baked in."""

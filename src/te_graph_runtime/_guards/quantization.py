@@ -1,0 +1,126 @@
+"""FP8 and FP4 at replay: what TE's modules would have done on the host."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat import te
+from .._core.signature import FIRST_MICROBATCH
+from ..errors import CaptureError, Cause, Mismatch
+
+_manager = te.FP8GlobalStateManager
+_UNREGISTERED = object()
+
+
+def first_microbatch(kwargs: Mapping[str, Any]) -> bool:
+    value = kwargs.get(FIRST_MICROBATCH)
+    if not isinstance(value, bool):
+        raise ValueError(
+            f"With cache_quantized_params=True every call needs `{FIRST_MICROBATCH}` as a bool, to"
+            f" know when to quantize the weights again, but got {value!r}."
+        )
+    return value
+
+
+def current_options() -> dict[str, Any]:
+    """Return the options of ``make_graphed_callables`` that match TE's autocast right now."""
+    if not (te.AVAILABLE and (_manager.is_fp8_enabled() or _manager.is_fp8_calibration())):
+        return {}
+    return {
+        "enabled": _manager.is_fp8_enabled(),
+        "calibrating": _manager.is_fp8_calibration(),
+        "recipe": _manager.get_fp8_recipe(),
+        "amax_reduction_group": _manager.get_fp8_group(),
+    }
+
+
+@contextlib.contextmanager
+def scales_kept(module: nn.Module) -> Iterator[None]:
+    """Undo what a forward does to a module's delayed scaling, even one that first sets it up."""
+
+    def states() -> list[dict[str, Any]]:
+        return [table for table, key in te.scaling_tables(module) if key == te.AMAX_HISTORY]
+
+    saved = {id(s): (s, s["scale"].clone(), s[te.AMAX_HISTORY].clone()) for s in states()}
+    try:
+        yield
+    finally:
+        for state in states():
+            _, scale, history = saved.get(id(state), (None, torch.ones(()), torch.zeros(())))
+            state["scale"].copy_(scale)
+            state[te.AMAX_HISTORY].copy_(history)
+
+
+class QuantizationGuard:
+    """The precision at which one graph with TE modules was captured."""
+
+    def __init__(
+        self, enabled: bool, calibrating: bool, recipe: Any, register: Callable[[], None]
+    ) -> None:
+        """`register` enters the modules' amaxes into the buffers that TE reduces and updates."""
+        self.enabled = enabled
+        self.is_delayed = enabled and isinstance(recipe, te.DelayedScaling)
+        self.weight_flag = te.weight_flag()
+        self._calibrating = calibrating
+        self._recipe = repr(recipe)
+        self._register = register
+        self._registered_group: object = _UNREGISTERED
+
+    def mismatch(self) -> Mismatch | None:
+        if _manager.is_fp8_enabled() != self.enabled:
+            was, now = ("on", "off") if self.enabled else ("off", "on")
+            return Mismatch(
+                Cause.FP8, f"it was captured with quantization {was}, which is now {now}"
+            )
+        if _manager.is_fp8_calibration() != self._calibrating:
+            return Mismatch(Cause.FP8, f"it was captured with calibrating={self._calibrating}")
+        if self.enabled and (recipe := repr(_manager.get_fp8_recipe())) != self._recipe:
+            return Mismatch(
+                Cause.RECIPE, f"it was captured with ({self._recipe}), but ({recipe}) came"
+            )
+        if self.is_delayed and (te.stashes_scales() or te.restores_scales()):
+            return Mismatch(Cause.FP8, "TE's checkpoint sets scales aside, which a graph does not")
+        return None
+
+    def begin(self, kwargs: Mapping[str, Any], caches_weights: bool, has_backward: bool) -> bool:
+        """Prepare a forward. Return whether its backward is the one that updates the scales."""
+        if not self.enabled:
+            return False
+        if caches_weights and (flag := self.weight_flag) is not None:
+            skip = not first_microbatch(kwargs)
+            if vars(flag).get("holds") != skip:
+                flag.fill_(skip)
+                vars(flag)["holds"] = skip
+        if (group := _manager.get_fp8_group()) is not self._registered_group:
+            self._register()
+            self._registered_group = group
+        return has_backward and _manager.is_first_fp8_module()
+
+    @staticmethod
+    def update_backward_scales() -> None:
+        _manager.reduce_and_update_fp8_tensors(forward=False)
+
+
+def guard_for(
+    name: str,
+    ran: Collection[nn.Module],
+    enabled: bool,
+    calibrating: bool,
+    recipe: Any,
+    register: Callable[[], None],
+) -> QuantizationGuard | None:
+    """Return the guard for a graph in which these modules ran, if any is TE's."""
+    if not any(isinstance(module, te.MODULE_TYPES) for module in ran):
+        return None
+    guard = QuantizationGuard(enabled, calibrating, recipe, register)
+    if not guard.is_delayed and any(map(te.ran_with_delayed_scaling, ran)):
+        raise CaptureError(
+            f"{name} turns delayed scaling on inside its forward, so replays would never"
+            " update the scales. Enter TE's autocast outside it, and capture with enabled=True."
+        )
+    return guard

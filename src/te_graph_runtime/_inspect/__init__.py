@@ -1,0 +1,1 @@
+"""Look into captured graphs, for `describe` and `cuda_core`."""

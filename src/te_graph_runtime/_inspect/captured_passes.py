@@ -1,0 +1,75 @@
+"""The captured passes of graphed callables, with their static tensors, to inspect or export."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._core.schedule import Pass
+from .._core.trees import TensorSpec
+from .._dispatch.graphed_callable import GraphedCallable
+from .._graphs.records import CapturedGraph
+from .._replay.forward import ForwardReplay
+
+
+@dataclass(frozen=True)
+class CapturedPass:
+    """One graph of an entry, with its static tensors and how often it has replayed."""
+
+    kind: Pass
+    graph: CapturedGraph
+    replays: int
+    #: Static tensors by name. A backward's outputs are named after what they are the gradient of.
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+def callables_in(graphed: Any) -> list[GraphedCallable]:
+    """Accept a graphed callable or module, a sequence of them, or a `graph_layers` handle."""
+    for candidate in (graphed, getattr(graphed, "forward", None)):
+        if isinstance(candidate, GraphedCallable):
+            return [candidate]
+    if isinstance(graphed, Iterable) and not isinstance(graphed, (str, Tensor)):
+        return list(dict.fromkeys(found for item in graphed for found in callables_in(item)))
+    raise TypeError(f"This {type(graphed).__name__} is not graphed: it never was, or it was reset.")
+
+
+def passes_of(graphed: GraphedCallable, replay: ForwardReplay) -> Iterator[CapturedPass]:
+    record = replay.record
+    inputs = [spec.path for spec in record.signature.specs]
+    outputs = [
+        leaf.path for leaf in record.output_template.leaves() if isinstance(leaf, TensorSpec)
+    ]
+    names = {id(parameter): name for name, parameter in graphed.module.named_parameters()}
+
+    def named(labels: Iterable[str], tensors: Iterable[Tensor | None], suffix: str = "") -> Any:
+        pairs = zip(labels, tensors, strict=True)
+        return {label + suffix: tensor for label, tensor in pairs if tensor is not None}
+
+    def gradients(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+        return {f"{names.get(id(p), f'parameter {i}')}.grad": g for i, (p, g) in enumerate(pairs)}
+
+    yield CapturedPass(
+        Pass.FORWARD,
+        record.forward,
+        replay.count,
+        named(inputs, record.inputs),
+        named(outputs, record.outputs),
+    )
+    if (backward := record.backward) is None or (counts := replay.handle.backward) is None:
+        return
+    owned = zip(backward.owned, backward.packed.split(backward.packed.chunks), strict=True)
+    results = named(inputs, backward.grad_inputs, ".grad") | gradients([*owned, *backward.aliased])
+    yield CapturedPass(
+        Pass.BACKWARD,
+        backward.graph,
+        counts.count,
+        named(outputs, backward.grad_outputs, ".grad"),
+        results,
+    )
+    if (wgrad := record.wgrad) and counts.wgrad:
+        results = gradients((parameter, grad) for parameter, grad, _ in wgrad.gradients)
+        yield CapturedPass(Pass.WGRAD, wgrad.graph, counts.wgrad.count, {}, results)

@@ -1,0 +1,1 @@
+"""Run a record's graphs for a real call. Nothing here captures."""

@@ -1,0 +1,201 @@
+"""Replay the backward graph of one entry, and hand its gradients over."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from .._compat import megatron, torch_private
+from .._graphs.records import CapturedGraph, CapturedLayer
+from ..errors import ReplayError
+from .autograd_node import LEADING_ARGUMENTS
+from .context import ReplayContext
+from .direct_gradients import DirectGradients
+from .wgrad import WgradReplay
+
+
+class BackwardReplay:
+    """Loads the output gradients, launches the graph and gives autograd gradients that it may keep.
+
+    See Note [Gradient ownership].
+    """
+
+    def __init__(self, record: CapturedLayer) -> None:
+        assert record.backward is not None
+        self._record, self._backward = record, record.backward
+        backward, options = record.backward, record.options
+        self._graph, self._pool = backward.graph, backward.graph.pool
+        self._grad_outputs = [(i, g) for i, g in enumerate(backward.grad_outputs) if g is not None]
+        outputs = [] if options.clone_outputs else [record.outputs[i] for i in record.saved_outputs]
+        self._saved = (*outputs, *record.saved_parameters)
+        self.recompute_rng = backward.recompute_rng if backward.recompute_rng.spares else None
+        self.aliased_parameters = tuple(parameter for parameter, _ in backward.aliased)
+        #: The node's inputs after the tensors of the call, in the order of their gradients.
+        self.parameters = (*self.aliased_parameters, *backward.owned)
+        self.direct: DirectGradients | None = None
+        if options.direct_param_grads and backward.owned:
+            lends = not (options.reuses_buffers or record.shares_buffers)
+            self.direct = DirectGradients(backward.owned, backward.packed, lends)
+        # Retained activations are never freed, so no later graph of the capture can use them.
+        self._is_repeatable = options.retains_graph and not options.reuses_buffers
+        self._windows, self._start = self._pool.windows, record.forward.capture_index
+        end = record.last_index if self._is_repeatable else self._graph.capture_index
+        self._windows.declare(self._start, end)
+        self.wgrad = WgradReplay(record, record.wgrad) if record.wgrad else None
+        self.count = 0
+
+    def expect(self, call: ReplayContext) -> None:
+        """Note that the pool now holds this call's activations."""
+        call.overwritten_by = None
+        call.versions = sum(map(torch_private.version_of, self._saved))
+        self._windows.open(self._start, call)
+
+    def release(self) -> None:
+        self._windows.close(self._start)
+        if self.wgrad is not None:
+            self.wgrad.release()
+
+    def run(
+        self, call: ReplayContext, grads: Sequence[Tensor | None], needed: Sequence[bool]
+    ) -> tuple[Tensor | None, ...]:
+        record, backward, pool = self._record, self._backward, self._pool
+        self._check(call)
+        pool.prepare(self._graph.capture_index, record.name, backward.shared_grad)
+        unused = self._load(grads)
+        if self.recompute_rng is not None:
+            self.recompute_rng.rewind_to(call.rng_position)
+        if record.stage is not None:
+            record.stage()
+        if call.stream is not None or torch_private.is_profiling():
+            # The graph may record its event before it has packed the gradients that we copy.
+            event = None if backward.owned else call.event
+            self._graph.launch_as(f"{record.name} backward", call.stream, event)
+        else:
+            self._graph.launch()
+        self.count += 1
+        self._settle(call)
+
+        is_plain = torch_private.accumulates_everywhere()
+        results: list[Tensor | None] = [None] * LEADING_ARGUMENTS
+        for index, static in enumerate(backward.grad_inputs):
+            if static is None or not needed[index + LEADING_ARGUMENTS] or index in unused:
+                results.append(None)
+            elif is_plain and (source := call.sources.get(index)):
+                receiver = source[0].handle.backward
+                grad = receiver.receive(static, self._graph, *source) if receiver else None
+                results.append(static.clone() if grad is None else grad)
+            else:
+                results.append(static.clone())
+        call.sources = {}
+        first_parameter = len(results)
+        for _, static in backward.aliased:
+            results.append(static.detach())
+        if not call.is_direct:
+            results += backward.packed.copy()
+        elif is_plain:
+            assert self.direct is not None
+            if self.direct.accumulate(unused):
+                pool.loans.lend(self.direct, self._graph.capture_index)
+        if unused:
+            edges = zip(range(first_parameter, len(results)), self.parameters, strict=False)
+            for position, parameter in edges:
+                if id(parameter) in unused:
+                    results[position] = None
+        if len(results) < len(needed):
+            results.append(None)  # The anchor.
+        return tuple(results)
+
+    def _check(self, call: ReplayContext) -> None:
+        name = self._record.name
+        if torch.is_grad_enabled():
+            raise ReplayError(f"{name} cannot be differentiated twice (create_graph=True).")
+        if (self.wgrad and self.wgrad.due) or not (call.is_owed_a_pass or self._is_repeatable):
+            raise ReplayError(
+                f"{name}: a second backward through one forward needs a capture with"
+                " retain_graph_in_backward=True, without buffer reuse or a delayed wgrad."
+            )
+        if call.overwritten_by is not None:
+            raise call.overwritten()
+        if sum(map(torch_private.version_of, self._saved)) != call.versions:
+            raise ReplayError(
+                f"{name}: a parameter or an output that the backward reads was modified by an"
+                " inplace operation after the forward. Step the optimizer after the backward;"
+                " to change outputs in place, capture with clone_outputs=True."
+            )
+        if call.is_direct and self.direct and not self.direct.is_unobserved():
+            raise ReplayError(
+                f"{name}: a gradient hook was registered between the forward and the backward,"
+                " and direct_param_grads would skip it. Register it before the forward."
+            )
+
+    def _load(self, grads: Sequence[Tensor | None]) -> Collection[int]:
+        """Fill the static output gradients. Return what only undefined ones would have reached."""
+        is_partial, in_graph, shared = False, self._backward.grad_copy, self._backward.shared_grad
+        for index, static in self._grad_outputs:
+            grad = grads[index]
+            if shared is not None and grad is shared.alias:
+                grad = shared.source
+            if in_graph is not None and index == in_graph.index and in_graph.takes(grad):
+                continue
+            if grad is None:
+                static.zero_()
+                is_partial = True
+            elif grad is not static:
+                static.copy_(grad)
+        if not is_partial:
+            return ()
+        reach = self._record.reach
+        if all(grad is None for grad in grads):
+            return {*range(len(self._record.inputs)), *map(id, self.parameters)}
+        given = (reached for reached, grad in zip(reach, grads, strict=True) if grad is not None)
+        return frozenset().union(*reach).difference(*given)
+
+    def _settle(self, call: ReplayContext) -> None:
+        """Do on the host what the modules' own backward would have, and update the pool."""
+        record = self._record
+        for parameter in self._backward.fused:
+            megatron.mark_added_to_main_grad(parameter)
+        if call.updates_scales:
+            assert record.quantization is not None
+            record.quantization.update_backward_scales()
+        call.has_received = False
+        if self.wgrad is not None or not self._is_repeatable:
+            self._windows.close(self._start)
+        if self.wgrad is not None:
+            self.wgrad.expect(call)
+        else:
+            call.is_owed_a_pass = False
+
+    def receive(
+        self, grad: Tensor, sender: CapturedGraph, call: ReplayContext, index: int, output: Tensor
+    ) -> Tensor | None:
+        """Take the static gradient that `sender` has for an output of this entry, and leave it
+        where our graph will read it. Return what autograd is to carry, or None to ask for a copy.
+
+        See Note [Chaining].
+        """
+        if (
+            call.has_received
+            or call.overwritten_by is not None
+            or not call.is_owed_a_pass
+            or torch_private.tensor_hooks_of(output)
+            # With buffer reuse, any backward in between would write to the same buffer.
+            or (self._record.options.reuses_buffers and not self._follows(sender))
+        ):
+            return None
+        static, shared = self._backward.grad_outputs[index], self._backward.shared_grad
+        assert static is not None
+        if shared is not None and shared.index == index:
+            if shared.source is grad:
+                call.has_received = True
+                self._pool.send(shared)
+                return shared.alias
+            if shared.source is static:  # The graph that it belongs to may yet write to it.
+                return None
+        call.has_received = True
+        return static.copy_(grad)
+
+    def _follows(self, graph: CapturedGraph) -> bool:
+        return self._pool is graph.pool and self._graph.capture_index == graph.capture_index + 1

@@ -1,0 +1,97 @@
+"""Decide whether a graph may serve a call.
+
+In a training step, each object of one layer's own is a cache miss. So the usual call reads few.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._compat import cuda, torch_private
+from .._graphs.records import CapturedLayer
+from .._guards import quantization
+from ..errors import Cause, Mismatch
+from . import autograd_node
+
+#: Frameworks that schedule with `_order` rely on these being replayed as if they matched.
+_TOLERATED = (Cause.DTYPE, Cause.UNCAPTURED_TENSOR)
+_FROZEN = Mismatch(Cause.PARAMETER, "a parameter was frozen after the capture")
+
+
+@functools.lru_cache
+def _shared(*items: Any) -> tuple[Any, ...]:
+    """Return one tuple for all the layers that have these items."""
+    return items
+
+
+class CallGuard:
+    """Compares a call's arguments, precision and module with those of one capture."""
+
+    def __init__(self, record: CapturedLayer) -> None:
+        self._record = record
+        self._signature, self._module_guard = record.signature, record.module_guard
+        self._autocast, self._quantization = record.autocast, record.quantization
+        self._caches_weights = record.options.caches_weights
+        specs = list(enumerate(record.signature.specs))
+        self._arity = len(specs) if record.signature.is_plain else None
+        self._specs = _shared(*((i, spec.shape, spec.dtype, spec.device) for i, spec in specs))
+        self._without_grad = _shared(*(i for i, spec in specs if not spec.requires_grad))
+        # Dropping an unwanted gradient is autograd's job, so it fails for those that bypass it.
+        self._may_freeze = record.wgrad is None and not (record.backward and record.backward.fused)
+        self._asks_frozen = record.options.direct_param_grads or not self._may_freeze
+        #: With direct gradients: whether a parameter had been frozen by the last call.
+        self.has_frozen = False
+
+    def check(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool, tolerated: list[Mismatch]
+    ) -> Sequence[Tensor] | Mismatch:
+        """Return the call's tensors, or the first thing that differs from the capture."""
+        tensors = None
+        if len(args) == self._arity and not kwargs:
+            for index, shape, dtype, device in self._specs:
+                value = args[index]
+                if not (
+                    isinstance(value, Tensor)
+                    and value.shape == shape
+                    and value.dtype is dtype
+                    and value.get_device() == device
+                ):
+                    break
+            else:
+                tensors = args
+        if tensors is None:
+            tensors = self._signature.tensors(args, kwargs, tolerated)
+            for problem in tolerated:
+                if not (self._record.is_scheduled and problem.cause in _TOLERATED):
+                    return problem
+        for index in self._without_grad:
+            # A reentrant checkpoint hides the grad mode that its recomputation will have.
+            if tensors[index].requires_grad and (grad or torch_private.in_function_forward()):
+                if not self._is_dead_end(tensors[index]):
+                    name = f"`{self._signature.specs[index].path}`"
+                    return Mismatch(
+                        Cause.REQUIRES_GRAD, f"{name} needs a gradient; its sample did not"
+                    )
+        if self._autocast is not None or cuda.is_autocast_enabled():
+            if (dtype := cuda.autocast_dtype()) != self._autocast:
+                was, now = (value or "off" for value in (self._autocast, dtype))
+                return Mismatch(Cause.AUTOCAST, f"autocast was {was} at capture, but is now {now}")
+        if self._quantization is not None and (mismatch := self._quantization.mismatch()):
+            return mismatch
+        if self._caches_weights:
+            quantization.first_microbatch(kwargs)
+        if mismatch := self._module_guard.mismatch():
+            return mismatch
+        if self._asks_frozen:
+            self.has_frozen = self._module_guard.addresses.has_frozen()
+            if self.has_frozen and not self._may_freeze:
+                return _FROZEN
+        return tensors
+
+    def _is_dead_end(self, tensor: Tensor) -> bool:
+        """Say whether both graphs are for inference: any backward through them will raise."""
+        return self._record.is_for_inference and autograd_node.is_from_inference_graph(tensor)

@@ -1,0 +1,99 @@
+"""Make a checkpoint's recomputation take the route that its forward took.
+
+A replay and an eager run save different tensors, so mixing them gives a wrong gradient.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+
+from .._compat import torch_private
+from .context import ReplayContext, ReplayHandle
+
+#: The graph that a call replayed, or None if it ran eagerly, and its context if it had a node.
+_Route = tuple[ReplayHandle | None, "weakref.ref[ReplayContext] | None"]
+
+# Keyed by torch's record of a non-reentrant checkpoint, and by the hook of one recomputation.
+_routes: weakref.WeakKeyDictionary[Any, list[_Route]] = weakref.WeakKeyDictionary()
+_cursors: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# Keyed by the node of a reentrant checkpoint: the ids of the callables that ran eagerly in it.
+_eager_in: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+
+class Region:
+    """The run of a checkpointed function that a call is in."""
+
+    is_recomputation = True
+
+    def note(self, handle: ReplayHandle | None, call: ReplayContext | None) -> None:
+        """Take note of the route that the call takes."""
+
+
+class FirstRun(Region):
+    """The forward of a non-reentrant checkpoint, which keeps a list of routes."""
+
+    is_recomputation = False
+
+    def __init__(self, frame: Any) -> None:
+        self._routes = _routes.setdefault(frame, [])
+
+    def note(self, handle: ReplayHandle | None, call: ReplayContext | None) -> None:
+        self._routes.append((handle, weakref.ref(call) if call else None))
+
+
+class Recomputation(Region):
+    """The second run of a non-reentrant checkpoint. It only refills the first run's buffers."""
+
+    def __init__(self, frame: Any, hook: Any) -> None:
+        position = _cursors.get(hook, 0)
+        _cursors[hook] = position + 1
+        routes = _routes.get(frame, [])
+        self.handle, self._first = routes[position] if position < len(routes) else (None, None)
+
+    def note(self, handle: ReplayHandle | None, call: ReplayContext | None) -> None:
+        if call is not None:
+            first = self._first() if self._first else None
+            call.is_recomputation = True
+            call.repeats = first if first and first.is_owed_a_pass else None
+
+
+class Reentrant(Region):
+    """A forward inside a backward: a reentrant checkpoint's, or one that is not torch's."""
+
+    def __init__(self, is_under_hooks: bool) -> None:
+        self.is_under_hooks = is_under_hooks
+
+    def ran_eagerly(self, graphed: object) -> bool:
+        node = torch_private.running_node()
+        is_function = isinstance(node, torch.autograd.function.FunctionCtx)
+        return is_function and id(graphed) in _eager_in.get(node, ())
+
+
+def current() -> Region | None:
+    """Return the checkpoint that a call with gradients enabled is in."""
+    hooks = torch_private.saved_tensor_hooks(False)
+    if hooks is not None and (found := torch_private.checkpoint_frame(hooks[0])) is not None:
+        frame, is_recomputing = found
+        return Recomputation(frame, hooks[0]) if is_recomputing else FirstRun(frame)
+    return None if torch_private.backward_id() == -1 else Reentrant(hooks is not None)
+
+
+def note_eager(graphed: object, region: Region | None) -> None:
+    """Remember an eager run for the recomputation of whichever checkpoint it is in."""
+    if region is not None:
+        region.note(None, None)
+    if not torch_private.in_function_forward():
+        return
+    # Nothing but the stack says which autograd function is running.
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            node = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(node, torch.autograd.function.FunctionCtx):
+                _eager_in.setdefault(node, set()).add(id(graphed))
+        frame = frame.f_back

@@ -1,0 +1,193 @@
+"""Replay the forward graph of one entry. This is the hot path: what capture can settle, it has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import cuda, torch_private
+from .._core import memory, trees
+from .._core.signature import EVENT, STREAM
+from .._graphs.records import CapturedLayer
+from . import autograd_node
+from .backward import BackwardReplay
+from .call_guard import CallGuard
+from .checkpoint import Region
+from .context import GraphState, ReplayContext, ReplayHandle
+from .output_policy import OutputPolicy
+
+
+class ForwardReplay:
+    """Loads a call's tensors into the static inputs, launches the graph and returns its outputs."""
+
+    def __init__(self, record: CapturedLayer) -> None:
+        self.record, self.name, self.device = record, record.name, record.device
+        self._pool, self.windows = record.forward.pool, record.forward.pool.windows
+        self.capture_index, self.count = record.forward.capture_index, 0
+        self.guard = CallGuard(record)
+        state = GraphState.INFERENCE if record.is_for_inference else GraphState.TRAINING
+        backward = BackwardReplay(record) if record.backward else None
+        self.handle = ReplayHandle(record.name, state, backward)
+        self._inputs, self._outputs = record.inputs, record.outputs
+        self._output_policy = OutputPolicy(record)
+        self._is_bare_output = isinstance(record.output_template, trees.TensorSpec)
+        self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
+        # A caller can hold a static input only if an output aliases it, or through an export.
+        static = {memory.address(tensor) for tensor in record.inputs} - {0}
+        exposed = record.options.keep_graph or static & set(map(memory.address, record.outputs))
+        self._exposed = static if exposed else None
+        extras = (exposed, record.mutated_inputs, record.quantization, record.stage, backward)
+        self._sole_input: Tensor | None = None
+        if self._is_bare_output and len(record.inputs) == 1:
+            if not (record.options.clone_outputs or any(extras)):
+                self._sole_input = memory.versioned_with(record.outputs[0], record.inputs[0])
+        # Stands in for the parameters when they are not inputs of the node.
+        self._anchor = torch.empty((), device=cuda.TYPE, requires_grad=True)
+        self._accumulators: list[Any] = []
+        self._raw_stream: int | None = None
+
+    def run(
+        self,
+        tensors: Sequence[Tensor],
+        kwargs: Mapping[str, Any],
+        grad: bool,
+        raw_stream: int,
+        region: Region | None,
+    ) -> Any:
+        """Replay for a call that the guard has passed. `region` is the checkpoint that it is in."""
+        record, pool = self.record, self._pool
+        if raw_stream != pool.raw_stream:
+            pool.switch_stream(self.device, raw_stream)
+        if not (grad or kwargs) and self._sole_input is not None and pool.last_index == 1:
+            if not (torch_private.in_function_forward() or torch_private.is_profiling()):
+                # All that is left of the general path when a graph is alone in its pool.
+                self.count += 1
+                self._sole_input.copy_(tensors[0])
+                record.forward.launch()
+                return self._outputs[0].detach()
+
+        if grad and (record.has_trainable_parameters or any(t.requires_grad for t in tensors)):
+            if raw_stream != self._raw_stream:
+                self.forget_accumulators()
+                self._raw_stream = raw_stream
+            outputs = self._run_with_node(tensors, kwargs, region)
+        else:
+            is_reentrant = torch_private.in_function_forward()
+            if is_reentrant and (backward := self.handle.backward) and backward.direct:
+                backward.direct.is_unobserved()  # DDP shows only in this pass.
+            copies = self._output_policy.copies(False, grad, is_reentrant or region is not None)
+            outputs = self._launch(tensors, kwargs, copies, None)
+            if region is not None:
+                region.note(self.handle, None)
+        return outputs[0] if self._is_bare_output else record.output_template.build(iter(outputs))
+
+    def forget_accumulators(self) -> None:
+        """Let the parameters' accumulators die: each is tied to the stream that created it."""
+        self._accumulators = []
+
+    def release(self) -> None:
+        """Give up this entry's part in the pool, and cut autograd's way to its graphs."""
+        self._pool.loans.end()
+        if self.handle.backward is not None:
+            self.handle.backward.release()
+        self.handle.state, self.handle.backward = GraphState.RESET, None
+
+    def _run_with_node(
+        self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Region | None
+    ) -> tuple[Tensor, ...]:
+        call, launch = ReplayContext(self.handle), self._launch_in_node
+        if kwargs:
+            call.stream, call.event = kwargs.get(STREAM), kwargs.get(EVENT)
+        if region is not None:
+            region.note(self.handle, call)
+        call.copies_outputs = self._output_policy.copies(True, True, region is not None)
+        backward = self.handle.backward
+        if backward is None:
+            return autograd_node.apply(launch, call, kwargs, *tensors, self._anchor)
+
+        edges = backward.parameters
+        if backward.direct and not self.guard.has_frozen and backward.direct.is_unobserved():
+            call.is_direct, edges = True, backward.aliased_parameters
+        sources, needs_anchor = {}, call.is_direct
+        for index, tensor in enumerate(tensors):
+            if tensor.requires_grad:
+                needs_anchor = False
+                node: Any = tensor.grad_fn
+                if type(node) is autograd_node.Node:
+                    sources[index] = node.call, tensor.output_nr, tensor
+        call.sources = sources
+        if needs_anchor:
+            edges = (*edges, self._anchor)
+        outputs = autograd_node.apply(launch, call, kwargs, *tensors, *edges)
+        if edges and not self._accumulators:
+            # Autograd would otherwise create and destroy one for every parameter on every step.
+            nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+            self._accumulators = [
+                n for node in nodes[:1] for n in node.next_functions[len(tensors) :]
+            ]
+        return outputs
+
+    def _launch_in_node(
+        self, node: Any, call: ReplayContext, kwargs: Mapping[str, Any], tensors: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        backward = self.handle.backward
+        if backward is not None and backward.recompute_rng is not None:
+            call.rng_position = backward.recompute_rng.position()
+        outputs = self._launch(tensors[: len(self._inputs)], kwargs, call.copies_outputs, call)
+        if self._constant_outputs:
+            node.mark_non_differentiable(*[outputs[index] for index in self._constant_outputs])
+        if backward is not None:
+            pending = call.repeats if call.is_recomputation else call
+            if pending is not None:
+                backward.expect(pending)
+        return outputs
+
+    def _launch(
+        self,
+        tensors: Sequence[Tensor],
+        kwargs: Mapping[str, Any],
+        copies: bool,
+        call: ReplayContext | None,
+    ) -> tuple[Tensor, ...]:
+        record, inputs = self.record, self._inputs
+        self._pool.prepare(self.capture_index, self.name)
+        self.count += 1
+        if record.quantization is not None:
+            has_backward = not (call is None or record.is_for_inference or call.is_recomputation)
+            caches_weights = record.options.caches_weights
+            is_first = record.quantization.begin(kwargs, caches_weights, has_backward)
+            if call is not None:
+                call.updates_scales = is_first
+        sources = tensors if self._exposed is None else self._unaliased(tensors)
+        if (in_graph := record.input_copy) is not None and in_graph.takes(sources[0]):
+            inputs, sources = inputs[1:], sources[1:]
+        if len(inputs) == 1:
+            inputs[0].copy_(sources[0])
+        elif inputs:
+            torch_private.foreach_copy(inputs, sources)  # type: ignore[arg-type]
+        if record.stage is not None:
+            record.stage()
+
+        if kwargs or torch_private.is_profiling():
+            record.forward.launch_as(f"{self.name} forward", kwargs.get(STREAM), kwargs.get(EVENT))
+        else:
+            record.forward.launch()
+
+        for index in record.mutated_inputs:
+            tensors[index].copy_(self._inputs[index])
+        outputs = self._outputs
+        if copies:
+            return tuple(map(Tensor.clone, outputs))
+        if call is None or not call.is_recomputation:
+            torch_private.bump_versions(outputs)  # A node that saved an old output will now raise.
+        return (
+            (outputs[0].detach(),) if self._is_bare_output else tuple(map(Tensor.detach, outputs))
+        )
+
+    def _unaliased(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the tensors that lie in a static input, which loading the inputs overwrites."""
+        assert self._exposed is not None
+        return [t.clone() if memory.address(t) in self._exposed else t for t in tensors]
