@@ -25,7 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::te_graph_runtime.FallbackWarning")
     os.environ.pop("TE_GRAPH_RUNTIME_FALLBACK", None)
     if not torch.cuda.is_available():
-        import cpu_graphs
+        from tests import cpu_graphs
 
         cpu_graphs.install()
     torch.set_num_threads(1)
@@ -42,10 +42,3 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    from tooling.checkouts import Checkout
-
-    return Checkout(tmp_path / "project")

@@ -1,0 +1,1 @@
+"""The choice between a graph, eager and an error."""

@@ -1,0 +1,1 @@
+"""Whether a call is the one that was captured."""

@@ -1,0 +1,1 @@
+"""The package, its docs, its examples and its promises."""

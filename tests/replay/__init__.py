@@ -1,0 +1,1 @@
+"""Replayed passes, their outputs and their gradients."""
