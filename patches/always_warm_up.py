@@ -3,7 +3,7 @@
 One warm-up pass always runs: libraries cannot initialise inside a capture, and it leaves no trace.
 
 Upstream: not sent
-Test: tests/test_arguments.py::test_zero_warm_up_iterations
+Test: tests/capture/test_arguments.py::test_zero_warm_up_iterations
 """
 
 from te_sync.editing import Module

@@ -3,7 +3,7 @@
 A malformed `_order` is refused before any GPU work.
 
 Upstream: not sent
-Test: tests/test_arguments.py::test_constants_nested_in_arguments_and_outputs_replay
+Test: tests/capture/test_arguments.py::test_constants_nested_in_arguments_and_outputs_replay
 """
 
 from te_sync.editing import Module

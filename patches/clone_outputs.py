@@ -1,7 +1,7 @@
 """Add `clone_outputs`, for callers who keep outputs across calls.
 
 Upstream: not sent
-Test: tests/test_outputs.py::test_clone_outputs_keeps_earlier_results
+Test: tests/replay/test_outputs.py::test_clone_outputs_keeps_earlier_results
 """
 
 from te_sync.editing import Module

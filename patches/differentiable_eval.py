@@ -1,7 +1,7 @@
 """Let `graph_layers` capture a backward for layers in eval mode, when its run needs one.
 
 Upstream: not sent
-Test: tests/test_layers.py::test_layers_in_eval_mode_train_too
+Test: tests/frontends/test_layers.py::test_layers_in_eval_mode_train_too
 """
 
 from te_sync.editing import Module

@@ -1,7 +1,7 @@
 """Add `direct_param_grads`, which accumulates without an autograd edge for each parameter.
 
 Upstream: not sent
-Test: tests/test_direct.py::test_parameters_are_not_inputs_of_the_node
+Test: tests/replay/test_direct.py::test_parameters_are_not_inputs_of_the_node
 """
 
 from te_sync.editing import Module

@@ -1,7 +1,7 @@
 """Put everything back when a capture fails, so that training and the next capture can go on.
 
 Upstream: not sent
-Test: tests/test_failure.py::test_state_is_as_before_and_the_next_capture_works
+Test: tests/capture/test_failure.py::test_state_is_as_before_and_the_next_capture_works
 """
 
 from te_sync.editing import Module

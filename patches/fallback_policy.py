@@ -1,7 +1,7 @@
 """Add `on_fallback`, and return eager callables where there is no CUDA device to capture on.
 
 Upstream: not sent
-Test: tests/test_policy.py::test_without_a_device_the_callables_are_eager
+Test: tests/dispatch/test_policy.py::test_without_a_device_the_callables_are_eager
 """
 
 from te_sync.editing import Module

@@ -4,7 +4,7 @@ They pack a layer's gradients, skip autograd for inference and check each call a
 Graphs are allocated when they are captured, with one synchronisation for all.
 
 Upstream: not sent
-Test: tests/test_replay_cost.py::test_host_operators_do_not_grow_with_parameters_or_inputs
+Test: tests/replay/test_replay_cost.py::test_host_operators_do_not_grow_with_parameters_or_inputs
 """
 
 from te_sync.editing import Module

@@ -4,7 +4,7 @@
 `zero_grad()`, and the weight stops training. The opt-out also has its first spelling.
 
 Upstream: extends TE #2937; not sent
-Test: tests/test_wgrad.py::test_weights_keep_training_after_zero_grad
+Test: tests/replay/test_wgrad.py::test_weights_keep_training_after_zero_grad
 """
 
 from te_sync.editing import Module

@@ -3,7 +3,7 @@
 Warm-up is driven by our module on every upstream, which frees each output once it is consumed.
 
 Upstream: extends TE #2831; not sent
-Test: tests/test_hooks.py::test_hooks_get_the_arguments_of_module_hooks
+Test: tests/capture/test_hooks.py::test_hooks_get_the_arguments_of_module_hooks
 """
 
 from te_sync.editing import Module

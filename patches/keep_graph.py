@@ -1,7 +1,7 @@
 """Add `keep_graph`, which keeps each graph's nodes for `describe` and for export to cuda.core.
 
 Upstream: not sent
-Test: tests/test_describe.py::test_keep_graph_reaches_every_graph
+Test: tests/inspection/test_describe.py::test_keep_graph_reaches_every_graph
 """
 
 from te_sync.editing import Module

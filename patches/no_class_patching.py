@@ -4,7 +4,7 @@ A patched class stays wrapped when its subclass is captured after it, and turns 
 nested module of the same class.
 
 Upstream: not sent
-Test: tests/test_no_trace.py::test_classes_are_left_alone
+Test: tests/capture/test_no_trace.py::test_classes_are_left_alone
 """
 
 from te_sync.editing import Module

@@ -4,7 +4,7 @@ With TE installed, its modules must see TE's own capture flag, and the flag for 
 caching is set in the way that the installed release has.
 
 Upstream: not for upstream
-Test: tests/test_without_te.py::test_plain_modules_replay
+Test: tests/compat/test_without_te.py::test_plain_modules_replay
 """
 
 from te_sync.editing import Module

@@ -1,7 +1,7 @@
 """Keep warm-up and capture away from buffers, gradients, gradient hooks and TE's weight flag.
 
 Upstream: not sent
-Test: tests/test_no_trace.py::test_buffers_keep_their_values_and_addresses
+Test: tests/capture/test_no_trace.py::test_buffers_keep_their_values_and_addresses
 """
 
 from te_sync.editing import Module

@@ -1,7 +1,7 @@
 """Hand autograd copies of the parameter gradients, so that no later replay changes a `.grad`.
 
 Upstream: TE #2937, released in 2.19
-Test: tests/test_gradients.py::test_accumulation_equals_eager
+Test: tests/replay/test_gradients.py::test_accumulation_equals_eager
 """
 
 from te_sync.editing import Module

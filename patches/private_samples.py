@@ -1,7 +1,7 @@
 """Capture on copies of the samples, so that no replay or warm-up touches the caller's tensors.
 
 Upstream: not sent
-Test: tests/test_no_trace.py::test_samples_are_neither_overwritten_nor_differentiated
+Test: tests/capture/test_no_trace.py::test_samples_are_neither_overwritten_nor_differentiated
 """
 
 from te_sync.editing import Module

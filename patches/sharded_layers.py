@@ -1,7 +1,7 @@
 """Capture layers that FSDP2 has sharded, which have hooks and no fixed parameter addresses.
 
 Upstream: not sent
-Test: tests/test_distributed.py::test_fsdp_layers_captured_by_hand
+Test: tests/adapters/test_distributed.py::test_fsdp_layers_captured_by_hand
 """
 
 from te_sync.editing import Module

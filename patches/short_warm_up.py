@@ -1,7 +1,7 @@
 """Warm up a layer and signature ten times at most, not once for every microbatch and iteration.
 
 Upstream: not sent
-Test: tests/test_pipeline.py::test_warm_up_does_not_grow_with_microbatches
+Test: tests/frontends/test_pipeline.py::test_warm_up_does_not_grow_with_microbatches
 """
 
 from te_sync.editing import Module

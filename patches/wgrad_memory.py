@@ -4,7 +4,7 @@ With buffer reuse, such a graph gets output-gradient buffers of its own. Without
 wgrads are captured after all backwards and in a pool of their own, so they may run in any order.
 
 Upstream: not sent
-Test: tests/test_wgrad.py::test_buffer_reuse_spares_what_a_late_wgrad_reads
+Test: tests/replay/test_wgrad.py::test_buffer_reuse_spares_what_a_late_wgrad_reads
 """
 
 from te_sync.editing import Module
