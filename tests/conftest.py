@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import launches
+
+pytest.register_assert_rewrite("tests.support")
+
 ROOT = Path(__file__).parent.parent
 
 # The tool's tests need its libraries and the package index. The runtime's need neither.
@@ -28,6 +32,7 @@ def pytest_configure(config):
         from tests import cpu_graphs
 
         cpu_graphs.install()
+    launches.install()
     torch.set_num_threads(1)
 
 
@@ -37,6 +42,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if needs_te and importlib.util.find_spec("transformer_engine") is None:
         pytest.skip("needs Transformer Engine")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fail a test that captures and never replays: it would pass with no graphs at all."""
+    with launches.counted() as counts:
+        result = yield
+    if counts.keys() == {"capture"} and not item.get_closest_marker("no_replay"):
+        pytest.fail("It captured and never replayed. If that is meant, mark it `no_replay`.", False)
+    return result
 
 
 @pytest.fixture(autouse=True)

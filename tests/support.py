@@ -1,5 +1,7 @@
 """Models and comparisons for the runtime's tests. Eager PyTorch is the oracle."""
 
+import collections
+import contextlib
 import copy
 import os
 import subprocess
@@ -12,6 +14,7 @@ from torch import nn
 
 import te_graph_runtime
 from te_graph_runtime import FallbackWarning, make_graphed_callables
+from tests import launches
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,16 +84,43 @@ def same_grads(module, twin):
     close(grads(module), grads(twin))
 
 
-def both(models, run):
-    """Run a function on each model with the same random numbers, and compare all that it did."""
-    seed = int(torch.randint(1 << 30, ()))
-    results = []
-    for model in models:
-        torch.manual_seed(seed)
-        results.append(run(model))
-    close(*results)
-    same_grads(*models)
-    close(*(dict(model.named_buffers()) for model in models))
+def fallbacks_of(model):
+    """Sum the fallbacks of every graphed module in a model."""
+    stats = (getattr(module.forward, "stats", None) for module in model.modules())
+    return sum((each.fallbacks for each in stats if each), collections.Counter())
+
+
+@contextlib.contextmanager
+def _noting_backwards(passes):
+    def noting(function):
+        return lambda *args, **kwargs: passes.add("backward") or function(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("backward", "grad"):
+            patch.setattr(torch.autograd, name, noting(getattr(torch.autograd, name)))
+        yield
+
+
+def both(models, run, *, replays=None, fallbacks=None):
+    """Run a function on a graphed model and on its twin, and compare all that it did.
+
+    Both get the same random numbers. A forward graph must replay, and so must a backward graph if
+    the function does a backward; or else `replays` lists which of the two do. Nothing may fall
+    back but the calls that `fallbacks` counts by cause.
+    """
+    graphed, twin = models
+    seed, before, passes = int(torch.randint(1 << 30, ())), fallbacks_of(graphed), {"forward"}
+    torch.manual_seed(seed)
+    with launches.counted() as launched:
+        actual = run(graphed)
+    torch.manual_seed(seed)
+    with _noting_backwards(passes):
+        expected = run(twin)
+    close(actual, expected)
+    same_grads(graphed, twin)
+    close(dict(graphed.named_buffers()), dict(twin.named_buffers()))
+    assert dict(fallbacks_of(graphed) - before) == (fallbacks or {})
+    assert set(launched) == (passes if replays is None else set(replays))
 
 
 def step(model, x=None, **kwargs):
@@ -101,11 +131,11 @@ def step(model, x=None, **kwargs):
     return y.detach().clone(), x.grad
 
 
-def falls_back(models, cause, match, run=step):
+def falls_back(models, cause, match, run=step, replays=()):
     """Check that a call warns once, is counted, and gives eager's result."""
     with pytest.warns(FallbackWarning, match=match) as caught:
-        both(models, run)
-        both(models, run)
+        for _ in range(2):
+            both(models, run, replays=replays, fallbacks={cause: 1})
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
     assert models[0].stats.fallbacks == {cause: 2}
 

@@ -71,6 +71,7 @@ def ddp_around_a_reentrant_checkpoint():
         models[0][0], (randn(grad=True),), direct_param_grads=True
     )
     close(*(train(DistributedDataParallel(m), DistributedDataParallel.no_sync) for m in models))
+    assert models[0][0].stats.replays == 12  # Six forwards, and their recomputations.
 
 
 @contextlib.contextmanager

@@ -65,6 +65,7 @@ def test_the_kv_cache_is_filled_and_generation_is_eager():
     assert torch.equal(*texts) and handle.stats.replays == 2
 
 
+@pytest.mark.no_replay
 def test_reset_gives_checkpointing_back():
     model, layers_of = gpt2()
     model.to(DEVICE).train().gradient_checkpointing_enable()
@@ -73,6 +74,7 @@ def test_reset_gives_checkpointing_back():
     assert layers_of(model)[0]._gradient_checkpointing_func is function
 
 
+@pytest.mark.no_replay
 @pytest.mark.gpu
 def test_checkpointing_inside_the_graphs_lowers_memory():
     from te_graph_runtime import describe

@@ -171,6 +171,7 @@ def test_a_module_listed_twice_gets_two_graphs():
 OUTSIDE = randn(grad=True) * 2
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize(
     ("modules", "samples", "options", "error", "message"),
     [

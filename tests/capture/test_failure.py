@@ -55,7 +55,7 @@ def test_state_is_as_before_and_the_next_capture_works(fault, error):
 
     module, sample, pool = Flaky(), randn(grad=True), torch.cuda.graph_pool_handle()
     twin = copy.deepcopy(module)
-    both((module, twin), step)
+    both((module, twin), step, replays=[])
     stream = torch.cuda.current_stream()
     torch.manual_seed(5)
     expected = randn()
@@ -70,11 +70,12 @@ def test_state_is_as_before_and_the_next_capture_works(fault, error):
     assert torch.cuda.current_stream() == stream and "forward" not in vars(module)
     close(randn(), expected)
     same_grads(module, twin)
-    both((module, twin), step)
+    both((module, twin), step, replays=[])
     make_graphed_callables(module, (sample,), pool=pool, on_fallback="error")
     both((module, twin), step)
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 def test_the_error_names_the_module_the_pass_and_the_line(kind):
     module = Flaky()
@@ -91,7 +92,7 @@ def test_after_reset_the_module_is_eager_and_can_be_captured_again():
     graphed, twin = pair(on_fallback="error")
     graphed.reset(), graphed.reset()
     assert "forward" not in vars(graphed)
-    both((graphed, twin), lambda model: step(model, randn(2, 8)))
+    both((graphed, twin), lambda model: step(model, randn(2, 8)), replays=[])
     for rows in (2, 3):  # The second capture replaces the first without a reset.
         make_graphed_callables(graphed, (randn(rows, 8),), on_fallback="error")
         both((graphed, twin), lambda model, rows=rows: step(model, randn(rows, 8)))

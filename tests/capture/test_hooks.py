@@ -37,6 +37,7 @@ def test_hooks_run_around_every_pass_in_the_real_order():
     assert log == ["pre", *once, *once, "post", *once]
 
 
+@pytest.mark.no_replay
 def test_hooks_follow_a_pipeline_order_for_every_microbatch():
     log, order = [], [1, 2, 1, -2, 2, -1, -2, -1] * 4
     make_graphed_callables(
@@ -49,6 +50,7 @@ def test_hooks_follow_a_pipeline_order_for_every_microbatch():
     assert log == passes(*order) * 3
 
 
+@pytest.mark.no_replay
 def test_hooks_get_the_arguments_of_module_hooks():
     seen = {}
 
@@ -97,6 +99,7 @@ def test_a_registered_backward_pre_hook_is_refused():
         pair(module)
 
 
+@pytest.mark.no_replay
 def test_warm_up_frees_each_output_once_consumed():
     outputs, alive = [], []
 

@@ -104,6 +104,7 @@ def test_main_grad_is_kept_and_attributes_that_warm_up_sets_stay(direct):
     assert module.linear.weight.grad_added_to_main_grad and module.stats.replays == 1
 
 
+@pytest.mark.no_replay
 def test_random_numbers_go_on_as_if_nothing_had_happened():
     module, sample = Lambda(lambda layer, x: layer(x) * torch.rand_like(x)), randn()
     torch.manual_seed(3)
@@ -113,6 +114,7 @@ def test_random_numbers_go_on_as_if_nothing_had_happened():
     close((randn(), torch.rand(3)), expected)
 
 
+@pytest.mark.no_replay
 def test_classes_are_left_alone():
     class Base(Block):
         pass
@@ -187,10 +189,12 @@ def test_watching_a_run_does_not_undo_half_of_a_one_time_set_up():
     both((model, twin), step)
 
 
+@pytest.mark.no_replay
 def test_a_cache_that_an_eager_call_replaces_is_noticed():
     models = pair(Stateful(cache, lambda: None), on_fallback="silent")
-    both(models, lambda model: (step(model, randn(2, 8)), step(model)))
-    assert models[0].stats.fallbacks == {"shape": 1, "attribute": 1}
+    causes = {"shape": 1, "attribute": 1}
+    both(models, lambda m: (step(m, randn(2, 8)), step(m)), replays=[], fallbacks=causes)
+    assert models[0].stats.fallbacks == causes
 
 
 @pytest.mark.parametrize(
@@ -213,6 +217,7 @@ def test_a_loss_stored_on_the_module_has_its_value_but_refuses_a_gradient(start)
         (models[0](randn()).sum() + models[0].state.sum()).backward()
 
 
+@pytest.mark.no_replay
 def test_random_numbers_from_the_host_are_reported():
     with pytest.warns(FallbackWarning, match="random numbers on the CPU"):
         pair(Lambda(lambda layer, x: layer(x) * random.random()))

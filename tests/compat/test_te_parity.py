@@ -10,6 +10,7 @@ from torch import nn
 
 import te_graph_runtime
 from te_graph_runtime import CaptureError, FallbackWarning, GraphError, graph_layers, pipeline_order
+from tests import launches
 
 pytestmark = pytest.mark.te
 RECIPES = [None]
@@ -104,7 +105,11 @@ def run(function, build, recipe_name, *, eager_steps=0, caching=False, **trainin
     before = train(layers, precision, steps=eager_steps)
     samples = tuple((data(grad=True),) for _ in layers)
     function(layers, samples, cache_quantized_params=caching, **precision)
-    return before, train(layers, precision, caching=caching, **training)
+    with launches.counted() as launched:
+        after = train(layers, precision, caching=caching, **training)
+    # The replays of TE's function must not pass for ours.
+    assert function in (eager, theirs) or set(launched) == {"forward", "backward"}
+    return before, after
 
 
 def assert_identical(functions, *args, **kwargs):
@@ -188,6 +193,7 @@ def test_an_interleaved_order(recipe, reuse):
             y.backward(data())
             seen += [tensor.grad.clone() for tensor in (x, *layers[chunk].parameters())]
             layers[chunk].zero_grad()
+        assert function is theirs or [graph.stats.replays for graph in graphs] == [2] * 8
         return seen
 
     torch.testing.assert_close(schedule(ours), schedule(theirs), rtol=0, atol=0)
@@ -225,6 +231,7 @@ def test_graph_layers_sees_the_recipe_and_leaves_the_scales(eager_steps):
     )
 
 
+@pytest.mark.no_replay
 @pytest.mark.filterwarnings("ignore:Recipe type changed")
 @pytest.mark.parametrize(
     ("captured", "used", "cause"),
@@ -261,6 +268,7 @@ def test_a_failed_capture_leaves_fp8_state_as_it_was():
     assert_identical((eager, failing_first), build, "DelayedScaling", eager_steps=1)
 
 
+@pytest.mark.no_replay
 def test_delayed_scaling_that_a_replay_would_not_update_is_refused():
     from te_graph_runtime import cuda_core
 
@@ -276,6 +284,7 @@ def test_delayed_scaling_that_a_replay_would_not_update_is_refused():
         cuda_core.export(ours(LAYERS["linear"](), (data(),), **options))
 
 
+@pytest.mark.no_replay
 def test_replace_in_te_and_back():
     original = te.make_graphed_callables
     with te_graph_runtime.replace_in_te(on_fallback="silent"):

@@ -45,6 +45,7 @@ def test_a_te_that_cannot_load_is_quoted(tmp_path):
     assert "FallbackWarning: Linear: Transformer Engine is installed but cannot" in result.stderr
 
 
+@pytest.mark.no_replay
 def test_the_capture_flag_is_up_during_warm_up_and_capture():
     from te_graph_runtime import graph
 

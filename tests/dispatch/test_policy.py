@@ -17,7 +17,7 @@ def no_device(monkeypatch):
 def test_without_a_device_the_callables_are_eager(no_device):
     with pytest.warns(FallbackWarning, match="no CUDA device"):
         graphed, twin = pair()
-    both((graphed, twin), step)
+    both((graphed, twin), step, replays=[], fallbacks={"no_cuda": 1})
     assert (graphed.stats.replays, graphed.stats.fallbacks) == (0, {"no_cuda": 1})
     graphed.backward_dw(), graphed.reset()
 
@@ -37,6 +37,7 @@ def test_a_module_on_another_kind_of_device_is_eager():
     assert graphed(x).shape == (3,)
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize(("variable", "argument"), [("ERROR", None), ("silent", "error")])
 def test_the_argument_overrides_the_variable(monkeypatch, variable, argument):
     monkeypatch.setenv("TE_GRAPH_RUNTIME_FALLBACK", variable)
@@ -53,6 +54,7 @@ def test_bad_policies_are_refused(monkeypatch):
         pair()
 
 
+@pytest.mark.no_replay
 def test_one_warning_for_each_cause_at_the_users_line():
     graphed, _ = pair()
     with warnings.catch_warnings(record=True) as caught:
@@ -63,9 +65,10 @@ def test_one_warning_for_each_cause_at_the_users_line():
     assert graphed.stats.fallbacks == {"shape": 3, "keyword": 3}
 
 
+@pytest.mark.no_replay
 def test_the_other_mode_is_eager_without_a_report():
     models = pair(Block(dropout=0.5), on_fallback="error")
-    both([model.eval() for model in models], lambda model: step(model, randn(3, 8)))
+    both([model.eval() for model in models], lambda model: step(model, randn(3, 8)), replays=[])
     assert (models[0].stats.replays, models[0].stats.fallbacks) == (0, {})
 
 

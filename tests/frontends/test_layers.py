@@ -54,7 +54,9 @@ def test_each_run_adds_a_shape(direct):
         both((model, twin), lambda each, rows=rows: step(each, randn(rows, 8)))
     assert handle.stats.replays == 20
     with pytest.warns(FallbackWarning, match=r"\(7, 8\)"):
-        both((model, twin), lambda each: step(each, randn(7, 8)))
+        both(
+            (model, twin), lambda each: step(each, randn(7, 8)), replays=[], fallbacks={"shape": 4}
+        )
     assert handle.stats.fallbacks == {"shape": 4}
 
 
@@ -62,7 +64,11 @@ def test_two_shapes_in_flight_fall_back():
     model, twin = twins()
     runs = [lambda rows=rows: model(randn(rows, 8)) for rows in (3, 8)]
     handle = graph_layers(model.layers, *runs, on_fallback="silent")
-    both((model, twin), lambda m: (m(randn(3, 8)).sum() * m(randn(8, 8)).sum()).backward())
+    both(
+        (model, twin),
+        lambda m: (m(randn(3, 8)).sum() * m(randn(8, 8)).sum()).backward(),
+        fallbacks={"order": 4},
+    )
     assert handle.stats.fallbacks == {"order": 4}
 
 
@@ -90,7 +96,7 @@ def test_the_handle_resets_on_exit():
     model, twin = twins()
     with graph_layers(model.layers, lambda: model(randn())) as handle:
         both((model, twin), step)
-    both((model, twin), lambda each: step(each, randn(2, 8)))
+    both((model, twin), lambda each: step(each, randn(2, 8)), replays=[])
     assert handle.stats.replays == 4
     assert not any("forward" in vars(layer) for layer in model.layers)
 

@@ -71,6 +71,7 @@ def test_an_interleaved_schedule_equals_eager(reuse, direct, shared_sample):
     assert sum(graph.stats.replays for graph in captured[2]) == 30
 
 
+@pytest.mark.no_replay
 def test_buffer_reuse_shares_static_inputs():
     graphs = capture(pipeline_order(6, stages=2), _reuse_graph_input_output_buffers=True)[2]
     assert len({graph.replays[0].record.inputs[0].data_ptr() for graph in graphs}) == 2
@@ -117,6 +118,7 @@ def test_any_other_mismatch_raises():
         graphs[1](pending)
 
 
+@pytest.mark.no_replay
 def test_warm_up_does_not_grow_with_microbatches():
     runs = [capture(pipeline_order(n))[0][0][0].runs - n for n in (1, 2, 4, 16)]
     assert runs == [3, 6, 10, 10]
@@ -170,6 +172,7 @@ def test_tensors_stay_valid_after_reset():
     close(output, value)
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_a_long_capture_shows_progress_on_a_terminal(monkeypatch, capsys, is_terminal):
     monkeypatch.setattr(Progress, "QUIET_SECONDS", 0)

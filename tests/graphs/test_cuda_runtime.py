@@ -98,6 +98,7 @@ def test_the_graph_memory_comes_back(how):
         assert memory()[1] <= empty + 2**21
 
 
+@pytest.mark.no_replay
 def test_buffer_reuse_keeps_memory_flat_in_the_microbatches():
     def held(microbatches):
         order = pipeline_order(microbatches, stages=2, layers_per_chunk=2)
@@ -114,6 +115,7 @@ def test_buffer_reuse_keeps_memory_flat_in_the_microbatches():
     assert held(4) * 1.15 > held(24)
 
 
+@pytest.mark.no_replay
 def test_four_shapes_hold_little_more_than_the_largest():
     def held(*lengths):
         _, before = memory()
@@ -217,6 +219,7 @@ def test_compiled_layers_are_not_compiled_again(how):
     assert [block.stats.replays for block in model] == [1, 1]
 
 
+@pytest.mark.no_replay
 def test_a_forward_that_rewinds_the_generator_is_refused():
     def same_mask_again(x):
         with torch.random.fork_rng():

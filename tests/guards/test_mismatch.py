@@ -24,6 +24,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize(
     ("cause", "message", "run"),
     [
@@ -37,6 +38,7 @@ def test_other_arguments(cause, message, run):
     falls_back(pair(), cause, message, run)
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize(
     ("cause", "value"),
     [
@@ -53,11 +55,13 @@ def test_other_nested_arguments(cause, value):
     falls_back(models, cause, r"`args\[1\]", lambda model: model(randn(), value()))
 
 
+@pytest.mark.no_replay
 def test_a_captured_keyword_that_is_left_out():
     falls_back(pair(sample_kwargs={"scale": 3.0}), "constant", "captured as 3.0, but 1.0 came")
     falls_back(pair(sample_kwargs={"mask": randn()}), "structure", "`mask`.*None came")
 
 
+@pytest.mark.no_replay
 def test_none_is_not_the_same_as_another_default():
     class Scaled(Block):
         def forward(self, x, scale=2.0):
@@ -72,6 +76,7 @@ def test_keywords_that_change_nothing_replay():
     both((graphed, twin), lambda model: step(model, **(harmless if model is graphed else {})))
 
 
+@pytest.mark.no_replay
 def test_a_fallback_drops_the_keywords_that_only_replay_knows():
     graphed, twin = pair(on_fallback="silent")
     keywords = {"is_first_microbatch": True, "cuda_graph_stream": torch.cuda.Stream()}
@@ -79,6 +84,7 @@ def test_a_fallback_drops_the_keywords_that_only_replay_knows():
     close(graphed(x, **keywords), twin(x))
 
 
+@pytest.mark.no_replay
 def test_an_input_that_needs_a_gradient_where_the_sample_did_not():
     falls_back(pair(Block(), (randn(),)), "requires_grad", "`x` needs a gradient")
 
@@ -115,6 +121,7 @@ def new_child(model):
     model.norm = nn.Identity()
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize(
     ("cause", "message", "change"),
     [
@@ -134,6 +141,7 @@ def test_a_changed_module(cause, message, change):
     falls_back(models, cause, message)
 
 
+@pytest.mark.no_replay
 def test_a_replaced_buffer_and_an_appended_layer():
     models = pair(nn.BatchNorm1d(8, device=DEVICE))
     for model in models:
@@ -175,13 +183,14 @@ def saved_and_loaded(module):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.no_replay
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_a_copy_is_a_plain_eager_module(duplicate):
     graphed, twin = pair()
     duplicated = duplicate(nn.Sequential(graphed))[0]
     assert vars(duplicated).keys() == vars(twin).keys()
     nn.init.zeros_(graphed.up.weight)
-    both((duplicated, twin), step)
+    both((duplicated, twin), step, replays=[])
 
 
 def test_autocast_settings():
@@ -207,7 +216,7 @@ def test_a_second_forward_before_the_first_backward():
     def run(model):
         (model(randn(grad=True)) * model(randn(grad=True))).sum().backward()
 
-    falls_back(pair(), "order", "still awaits its backward", run)
+    falls_back(pair(), "order", "still awaits its backward", run, ["forward", "backward"])
 
 
 def test_a_forward_stops_being_pending_when_its_node_dies():
@@ -219,7 +228,7 @@ def test_a_forward_stops_being_pending_when_its_node_dies():
 def test_modules_that_share_a_pool_out_of_order():
     models = stack(2)
     with pytest.warns(FallbackWarning, match=r"Block\[0\]: an earlier forward of Block\[1\]"):
-        both(models, lambda model: step(lambda x: model[0](model[1](x))))
+        both(models, lambda model: step(lambda x: model[0](model[1](x))), fallbacks={"order": 1})
     with torch.no_grad():
         both(models, lambda model: [model[1](randn()), model[0](randn())])
     models = stack(2, on_fallback="error")
@@ -231,7 +240,7 @@ def test_separate_captures_that_share_a_pool():
     twin = copy.deepcopy(model)
     for block in model:
         make_graphed_callables(block, (randn(grad=True),), pool=pool, on_fallback="silent")
-    both((model, twin), lambda m: (step(m[0]), step(m[1]), step(m)))
+    both((model, twin), lambda m: (step(m[0]), step(m[1]), step(m)), fallbacks={"order": 1})
     assert [block.stats.fallbacks for block in model] == [{}, {"order": 1}]
 
 

@@ -8,6 +8,7 @@ from te_graph_runtime import GraphError, cuda_core, make_graphed_callables
 from tests.delayed import Delayed, full_step
 from tests.support import Block, close, pair, randn, step
 
+pytestmark = pytest.mark.no_replay  # cuda.core launches these graphs, and torch does not.
 gpu = pytest.mark.gpu
 
 

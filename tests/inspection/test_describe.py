@@ -32,12 +32,14 @@ def test_the_table_and_its_data(capsys):
     assert "Block[0]  forward" in row and "x: float32[4, 8]" in row and "1 shape" in row
 
 
+@pytest.mark.no_replay
 def test_a_handle_has_a_row_for_each_shape():
     block = Block().eval().requires_grad_(False)
     handle = graph_layers([block], lambda: block(randn(2, 8)), lambda: block(randn(5, 8)))
     assert [row.inputs["x"] for row in describe(handle)] == ["float32[5, 8]", "float32[2, 8]"]
 
 
+@pytest.mark.no_replay
 def test_bad_calls_name_the_cause(tmp_path):
     with pytest.raises(TypeError, match="Block is not graphed"):
         describe(Block())
@@ -46,6 +48,7 @@ def test_bad_calls_name_the_cause(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.no_replay
 def test_keep_graph_reaches_every_graph(monkeypatch):
     kept, real = [], torch.cuda.CUDAGraph.instantiate
     monkeypatch.setattr(torch.cuda.CUDAGraph, "instantiate", lambda g: kept.append(real(g)))
@@ -87,6 +90,7 @@ def test_names_stay_text_in_a_picture(tmp_path):
     assert (tmp_path / "graph.svg").exists() == bool(shutil.which("dot"))
 
 
+@pytest.mark.no_replay
 @pytest.mark.gpu
 def test_nodes_kernels_and_a_picture_of_a_transformer_block(tmp_path):
     block = nn.TransformerEncoderLayer(64, 2, 128, 0.0, batch_first=True, device=DEVICE)

@@ -45,6 +45,7 @@ def test_both_signatures_are_those_of_v2_16_and_then_ours():
     assert {name for name, kind, _ in public if kind == kind.KEYWORD_ONLY} >= set(OURS.split())
 
 
+@pytest.mark.no_replay
 def test_deprecation_warnings_point_at_the_caller():
     from te_graph_runtime import graph
 

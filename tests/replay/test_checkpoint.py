@@ -66,15 +66,18 @@ def test_two_forwards_before_their_backwards(checkpointed, joint):
             loss.backward()
 
     models = stack(dropout=0.5, on_fallback="silent")
-    both(models, run)
+    both(models, run, fallbacks={"order": 3})
     assert [block.stats.fallbacks for block in models[0]] == [{"order": 1}] * 3
 
 
+@pytest.mark.no_replay
 def test_a_forward_that_fell_back_is_recomputed_eagerly(checkpointed):
     models = pair(Block(0.5), on_fallback="silent")
     both(
         models,
         lambda m: step(lambda x: checkpointed(lambda y: drop(m(y)), x), randn(2, 8, grad=True)),
+        replays=[],
+        fallbacks={"shape": 1},
     )
     assert models[0].stats.replays == 0
 

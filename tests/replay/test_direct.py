@@ -57,7 +57,7 @@ def test_whatever_happens_to_the_gradients_between_steps(first, second):
     models = direct_stack()
     for change in (first, second, "to none", first, "nothing"):
         both(models, step)
-        both(models, BETWEEN_STEPS[change])
+        both(models, BETWEEN_STEPS[change], replays=["forward"] if change == "inference" else [])
 
 
 def test_zero_grad_between_forward_and_backward():

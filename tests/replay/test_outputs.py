@@ -50,7 +50,11 @@ def test_a_frozen_module_can_feed_a_head_twice():
         (weight * model(randn()) + weight * model(randn()).sin()).sum().backward()
         return weight.grad
 
-    both(pair(Block().requires_grad_(False), (randn(),), on_fallback="error"), run)
+    both(
+        pair(Block().requires_grad_(False), (randn(),), on_fallback="error"),
+        run,
+        replays=["forward"],
+    )
 
 
 def test_changing_an_output_in_place_is_as_legal_as_in_eager():

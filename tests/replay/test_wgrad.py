@@ -84,10 +84,11 @@ def test_eager_cannot_stand_in_and_each_wgrad_runs_once():
         step(graphed)
 
 
+@pytest.mark.no_replay
 def test_after_reset_the_modules_own_backward_dw_runs():
     models = pair(Delayed())
     models[0].reset()
-    both(models, full_step)
+    both(models, full_step, replays=[])
 
 
 def test_an_input_gradient_that_is_what_the_wgrad_reads():
