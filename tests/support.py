@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import json
 import os
 import subprocess
 import sys
@@ -138,6 +139,15 @@ def falls_back(models, cause, match, run=step, replays=()):
             both(models, run, replays=replays, fallbacks={cause: 1})
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
     assert models[0].stats.fallbacks == {cause: 2}
+
+
+def same_causes(fallbacks, expected):
+    """Check that the keys compare, hash, print and dump as the plain strings of `expected`."""
+    assert fallbacks == expected
+    for show in (repr, json.dumps):
+        assert show(dict(fallbacks)) == show(expected)
+    for show in (str, format, json.dumps):
+        assert list(map(show, fallbacks)) == list(map(show, expected))
 
 
 def python(*arguments, path=(), **variables):

@@ -11,6 +11,7 @@ from torch import nn
 import te_graph_runtime
 from te_graph_runtime import CaptureError, FallbackWarning, GraphError, graph_layers, pipeline_order
 from tests import launches
+from tests.support import same_causes
 
 pytestmark = pytest.mark.te
 RECIPES = [None]
@@ -248,7 +249,7 @@ def test_another_precision_falls_back(captured, used, cause):
     with pytest.warns(FallbackWarning, match="was captured with"):
         actual = train([layer], setup(nn.Identity, used)[1])
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    assert layer.stats.fallbacks == {cause: 6}
+    same_causes(layer.stats.fallbacks, {cause: 6})
 
 
 def test_a_failed_capture_leaves_fp8_state_as_it_was():

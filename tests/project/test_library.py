@@ -40,7 +40,9 @@ def test_both_signatures_are_those_of_v2_16_and_then_ours():
         [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
         for function in (make_graphed_callables, graph.make_graphed_callables)
     )
-    assert public == generated
+    private = "_frontend", inspect.Parameter.KEYWORD_ONLY
+    assert public == [parameter for parameter in generated if parameter[:2] != private]
+    assert "_frontend" not in inspect.signature(make_graphed_callables).parameters
     assert [name for name, kind, _ in public if kind != kind.KEYWORD_ONLY] == V2_16.split()
     assert {name for name, kind, _ in public if kind == kind.KEYWORD_ONLY} >= set(OURS.split())
 
