@@ -213,11 +213,12 @@ class Twins(RuleBasedStateMachine):
     def zero_grad(self, to_none):
         self.each(lambda model: model.zero_grad(to_none))
 
-    @precondition(lambda self: not self.losses)
     @rule(
-        layer=LAYERS, change=st.sampled_from(["step", "data", "freeze", "mode", "child", "reset"])
+        layer=LAYERS,
+        change=st.sampled_from(["step", "data", "freeze", "mode", "child", "reset"]),
+        trains=st.booleans(),
     )
-    def change(self, layer, change):
+    def change(self, layer, change, trains):
         def apply(model):
             block = model[layer]
             if change == "step":
@@ -234,7 +235,10 @@ class Twins(RuleBasedStateMachine):
                 target = block if change == "mode" else block.dropout
                 target.train(not target.training)
 
+        self.forget_losses()
         self.each(apply)
+        if trains:
+            self.forward([0, 1, 2], 4, 1.0, "plain", True)
 
     @invariant()
     def gradients_are_equal(self):
@@ -281,3 +285,24 @@ def test_each_refusal_is_reached_whatever_chance_picks(modes, which, errors):
         twins.backward(which)
         twins.gradients_are_equal(), twins.counts_are_as_predicted()
     assert twins.errors == errors
+
+
+@pytest.mark.parametrize(
+    ("change", "counts"),
+    [
+        ("data", {"parameter": 2}),
+        ("freeze", {"parameter": 1, "forward": 1, "backward": 1}),
+        ("child", {"mode": 1, "forward": 1, "backward": 1}),
+        ("mode", {"forward": 1, "backward": 1}),
+        ("reset", {}),
+    ],
+)
+def test_so_is_each_change_and_its_undoing(change, counts):
+    twins = Twins()
+    twins.build(direct=True, clone=False)
+    twins.change(1, "freeze", trains=False)
+    twins.capture()
+    for _ in range(2):
+        twins.change(1, change, trains=True)
+        twins.gradients_are_equal(), twins.counts_are_as_predicted()
+    assert twins.rules.counts[1] == counts
