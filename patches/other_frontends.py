@@ -1,7 +1,7 @@
 """Let our other entry points drive a capture, and take its records instead of callables.
 
 Upstream: not for upstream
-Test: tests/test_layers.py::test_one_call_trains_like_eager_and_leaves_no_trace
+Test: tests/frontends/test_layers.py::test_one_call_trains_like_eager_and_leaves_no_trace
 """
 
 from te_sync.editing import Module

@@ -158,7 +158,7 @@ def _recorded_set_rng_state(state):
 
 
 def install():
-    from te_graph_runtime import _device
+    from te_graph_runtime._compat import cuda
 
     def pool_handle():
         return 0, next(_numbers)
@@ -177,7 +177,7 @@ def install():
         stream=_on_stream,
         synchronize=lambda: None,
     )
-    vars(_device).update(
+    vars(cuda).update(
         TYPE="cpu",
         available=lambda: True,
         generator=_Generator,
