@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 import types
 
 import torch
@@ -43,7 +44,17 @@ WRAPPERS = {
     "ours": ours,
     "direct": functools.partial(ours, direct_param_grads=True),
 }
-NAMES = (*WRAPPERS, "floor")
+
+
+def add_baseline(checkout):
+    """Add the contenders "old ours" and "old direct": the runtime of another checkout."""
+    path = checkout / "src/te_graph_runtime/__init__.py"
+    spec = importlib.util.spec_from_file_location("baseline", path)
+    package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    for name in ("ours", "direct"):
+        options = WRAPPERS[name].keywords
+        WRAPPERS[f"old {name}"] = functools.partial(package.make_graphed_callables, **options)
 
 
 def applies(name, workload):

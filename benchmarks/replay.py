@@ -27,9 +27,10 @@ TARGETS = {
     "call": [("ours", "te", 1 / 3), ("ours", "floor", 1.5), ("ours", "eager", 1)],
 }
 CHECKS_LIMIT = 1.05
+BASELINE_LIMIT = 1.03
 
 
-def measure(title, names):
+def measure(title, names, rounds):
     """Print the verdicts. Return each contender's milliseconds and peak reserved MiB."""
     is_call = title == "call"
     workload = workloads.CALL if is_call else workloads.TRAINING[title]
@@ -53,12 +54,13 @@ def measure(title, names):
             timing.reserved_mib()
             timing.seconds(step, 2)
             steps[name], memory[name] = step, timing.peak_mib() - before
-        times = timing.rounds(steps)
+        times = timing.rounds(steps, rounds)
         row = {
             name: {"ms": statistics.median(times[name]) * 1e3, "mib": memory[name]}
             for name in steps
         }
-        for name, reference, limit in TARGETS[title]:
+        olds = [(name, f"old {name}", BASELINE_LIMIT) for name in ("ours", "direct")]
+        for name, reference, limit in TARGETS[title] + olds:
             if name in steps and reference in steps:
                 verdict(f"{title}: {name} / {reference}", times[name], times[reference], limit)
         if title == "small" and "ours" in steps:
@@ -114,6 +116,8 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--skip", nargs="+", choices=contenders.WRAPPERS, default=[])
     parser.add_argument("--one-thread", action="store_true", help="run backward on the main thread")
+    parser.add_argument("--baseline", type=Path, help="also time the runtime of this checkout")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="more give less noise")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--plot", type=Path, help="draw the results to this image")
     options = parser.parse_args()
@@ -124,8 +128,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, TE {te}")
     timing.forget_imports()
     torch.autograd.set_multithreading_enabled(not options.one_thread)
-    names = [name for name in contenders.NAMES if name not in options.skip]
-    results = {title: measure(title, names) for title in options.workloads}
+    if options.baseline:
+        contenders.add_baseline(options.baseline)
+    names = [name for name in (*contenders.WRAPPERS, "floor") if name not in options.skip]
+    results = {title: measure(title, names, options.rounds) for title in options.workloads}
     table(results, names, "ms", "4g")
     table({title: row for title, row in results.items() if title != "call"}, names, "mib", "0f")
     if options.json:
