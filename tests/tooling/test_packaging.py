@@ -9,7 +9,7 @@ import pytest
 from te_sync import index
 from te_sync.project import LICENCE, Project
 from te_sync.upstream import OVERRIDE_VARIABLE
-from tooling.checkouts import GRAPH, ROOT, run, te_commit
+from tests.tooling.checkouts import GRAPH, ROOT, run, te_commit
 
 PIP = sys.executable, "-m", "pip"
 

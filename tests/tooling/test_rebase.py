@@ -10,7 +10,7 @@ import pytest
 
 from te_sync import index, repository
 from te_sync.project import Project
-from tooling.checkouts import GRAPH, replaced, run, te_commit
+from tests.tooling.checkouts import GRAPH, replaced, run, te_commit
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import git
 from te_sync import index, markdown
 from te_sync.project import Project
 from te_sync.upstream import GRAPH_PATH
-from tooling.checkouts import GRAPH, run, te_commit
+from tests.tooling.checkouts import GRAPH, run, te_commit
 
 
 def changed_lines(diff):

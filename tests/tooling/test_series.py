@@ -8,7 +8,7 @@ import pytest
 
 from te_sync import api, index, sync
 from te_sync.project import API, Project
-from tooling.checkouts import GRAPH, ROOT, wheel
+from tests.tooling.checkouts import GRAPH, ROOT, wheel
 
 PROJECT = Project(ROOT)
 PATCHES = PROJECT.patches()

@@ -10,7 +10,7 @@ import pytest
 
 from te_sync import index, lock, sync, upstream
 from te_sync.project import Project
-from tooling.checkouts import GRAPH, run
+from tests.tooling.checkouts import GRAPH, run
 
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": "/dev/null"}
 
