@@ -16,6 +16,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=src:tools:. $(BIN)/lint-imports --no-cache
 
 # The runtime's tests on the oldest supported torch, the one that the GPU tests use, and the newest.
 test-torch: $(VENV)/installed

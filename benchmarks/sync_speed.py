@@ -11,7 +11,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tools"))
 
-from te_sync.generate import generate  # noqa: E402
+from te_sync.build.generate import generate  # noqa: E402
 from te_sync.project import Project  # noqa: E402
 
 LIMIT = 10
@@ -37,7 +37,7 @@ def main():
 
     for count in (len(patches) // 4, len(patches) // 2, len(patches)):
         outcomes = generate(project, upstream, patches[:count]).outcomes
-        edits = sum(len(outcome.journal.footprints) for outcome in outcomes)
+        edits = sum(len(outcome.journal.contexts) for outcome in outcomes)
         took = min(
             timeit.repeat(
                 lambda n=count: generate(project, upstream, patches[:n]), number=1, repeat=3

@@ -11,13 +11,15 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from te_sync import upstream
 from te_sync.errors import ConflictError, SyncError
-from te_sync.lock import sha256
+from te_sync.inputs import upstream
+from te_sync.inputs.lock import sha256
 from te_sync.project import GRAPH, LICENCE, Project
 
 
 class GenerateRuntime(BuildHookInterface):  # type: ignore[type-arg]
+    """Generates the runtime before Hatch collects the files, unless it is already fresh."""
+
     def dependencies(self) -> list[str]:
         project = Project(Path(self.root))
         if project.is_fresh():
@@ -41,7 +43,7 @@ class GenerateRuntime(BuildHookInterface):  # type: ignore[type-arg]
             raise SystemExit(f"te-graph-runtime: {error}. Run: pip install {needs}") from None
 
     def _generate(self, project: Project) -> None:
-        from te_sync import sync
+        from te_sync.commands import sync
 
         lock = project.lock()
         if self._reads_installed_release(project):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import git
 
-from te_sync import index
-from te_sync.upstream import GRAPH_PATH
+from te_sync.inputs import releases
+from te_sync.inputs.upstream import GRAPH_PATH
 
 ROOT = Path(__file__).parent.parent.parent
 GRAPH = "src/te_graph_runtime/graph.py"
@@ -81,13 +81,13 @@ def commit_all(root):
 
 
 def wheel(version):
-    index.fetch(version)
-    return zipfile.ZipFile(index.wheel_path(version))
+    releases.fetch(version)
+    return zipfile.ZipFile(releases.wheel_path(version))
 
 
 def te_commit(root, version, change=lambda text: text):
     """Commit a release's files, optionally with graph.py changed, to a repository at `root`."""
-    release = index.fetch(version)
+    release = releases.fetch(version)
     files = {
         GRAPH_PATH: change(release.source),
         "LICENSE": release.licence,

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from te_sync import fingerprints, index, series
-from te_sync.generate import generate
+from te_sync.build import fingerprints
+from te_sync.build.generate import generate
+from te_sync.inputs import releases, series
 from te_sync.project import API, FINGERPRINTS, LOCK, PACKAGE, Project
 from tests.tooling.checkouts import GRAPH
 
@@ -48,7 +49,7 @@ def test_a_move_keeps_every_accepted_fingerprint(stored):
 def test_each_kind_of_edit_has_its_stored_fingerprint(checkout, tmp_path):
     shutil.copy(STORED / "every_edit.py", tmp_path)
     (tmp_path / "series").write_text("every_edit.py\n")
-    generation = generate(Project(checkout.root), index.fetch("2.16.0"), series.read(tmp_path))
+    generation = generate(Project(checkout.root), releases.fetch("2.16.0"), series.read(tmp_path))
     table = fingerprints.dumps(fingerprints.including({}, [generation]))
     assert json.loads(table) == json.loads((STORED / "every_edit.json").read_text())
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from te_sync.editing import Module
-from te_sync.journal import Journal
-from te_sync.source import Source
+from te_sync.language.journal import Journal
+from te_sync.language.source import Source
 
 FUNCTION = '''\
 def f(a, b=1):  # header
@@ -119,7 +119,7 @@ def test_a_failed_edit_is_noted_with_its_line_and_changes_nothing(edit, problem)
 def test_a_fingerprint_covers_lost_code_and_context_but_not_layout():
     def fingerprint(text):
         _, journal = edited(lambda module: module.find("y = g($a, ...)").replace("y = $a"), text)
-        return journal.footprints[0].fingerprint
+        return journal.contexts[0].fingerprint
 
     base = fingerprint("y = g(a, 'b')\n")
     assert base == fingerprint('y = g(\n    other,  # carried over\n    "b",\n)\n')

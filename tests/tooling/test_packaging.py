@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
-from te_sync import index
+from te_sync.inputs import releases
+from te_sync.inputs.upstream import OVERRIDE_VARIABLE
 from te_sync.project import LICENCE, Project
-from te_sync.upstream import OVERRIDE_VARIABLE
 from tests.tooling.checkouts import GRAPH, ROOT, run, te_commit
 
 PIP = sys.executable, "-m", "pip"
@@ -50,7 +50,7 @@ def test_an_install_from_git_with_a_git_pin(checkout, tmp_path):
     commit = te_commit(tmp_path / "te", "2.21.0")
     checkout.sync("--repo", tmp_path / "te", "--te", commit)
     checkout.commit()
-    cold = {index.CACHE_VARIABLE: str(tmp_path / "cache")}
+    cold = {releases.CACHE_VARIABLE: str(tmp_path / "cache")}
     url = f"git+{checkout.root.as_uri()}"
     run(*PIP, "install", "--no-deps", "--no-cache-dir", "--target", tmp_path / "site", url, **cold)
     assert (tmp_path / "site/te_graph_runtime/graph.py").read_text() == (
@@ -62,10 +62,10 @@ def test_without_isolation_a_path_names_the_upstream(clone, tmp_path):
     build = *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone.root
     pinned = Project(clone.root).pinned_upstream().pin.version
     other = "2.21.0" if pinned != "2.21.0" else "2.16.0"
-    index.fetch(other)
-    zipfile.ZipFile(index.wheel_path(other)).extractall(tmp_path / "site")
+    releases.fetch(other)
+    zipfile.ZipFile(releases.wheel_path(other)).extractall(tmp_path / "site")
     assert f"(installed: {other}" in run(*build, status=1, PYTHONPATH=str(tmp_path / "site"))
-    wrong, right = ({OVERRIDE_VARIABLE: str(index.wheel_path(v))} for v in (other, pinned))
+    wrong, right = ({OVERRIDE_VARIABLE: str(releases.wheel_path(v))} for v in (other, pinned))
     assert "but upstream.lock pins" in run(*build, status=1, **wrong)
     run(*build, **right)
     assert_whole(next(tmp_path.glob("*.whl")))
@@ -73,6 +73,6 @@ def test_without_isolation_a_path_names_the_upstream(clone, tmp_path):
 
 def test_a_build_refuses_patches_that_the_lock_does_not_know(clone, tmp_path):
     clone.edit("patches/always_warm_up.py", "max($_, 1)", "max($_, 2)")
-    wheel = index.wheel_path(Project(clone.root).pinned_upstream().pin.version)
+    wheel = releases.wheel_path(Project(clone.root).pinned_upstream().pin.version)
     build = *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone.root
     assert "Run `python tools/sync.py`" in run(*build, status=1, **{OVERRIDE_VARIABLE: str(wheel)})

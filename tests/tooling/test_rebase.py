@@ -8,7 +8,7 @@ import sys
 import git
 import pytest
 
-from te_sync import index, repository
+from te_sync.inputs import releases, repository
 from te_sync.project import Project
 from tests.tooling.checkouts import GRAPH, replaced, run, te_commit
 
@@ -40,7 +40,7 @@ def test_a_branch_is_pinned_by_commit(checkout, te, tmp_path):
     checkout.sync("--repo", te, "--te", "HEAD")
     te_commit(te, "2.17.0")
     assert "Up to date" in checkout.sync(
-        "--check", **{index.CACHE_VARIABLE: str(tmp_path / "cold")}
+        "--check", **{releases.CACHE_VARIABLE: str(tmp_path / "cold")}
     )
     assert commit in (checkout / "src/te_graph_runtime/_api.py").read_text()
 
@@ -141,6 +141,6 @@ def test_what_an_install_would_lack_is_a_conflict(checkout, te):
 
 def test_a_pin_whose_repository_has_gone_can_be_left(checkout, te):
     move(checkout, te, lambda text: text + "# A fork.\n")
-    (index.cache() / f"commit-{Project(checkout.root).lock().pin.commit}.json").unlink()
+    (releases.cache() / f"commit-{Project(checkout.root).lock().pin.commit}.json").unlink()
     shutil.rmtree(te)
     assert "-> TE 2.17.0" in checkout.sync("--te", "2.17")

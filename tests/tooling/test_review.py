@@ -7,9 +7,10 @@ import sys
 
 import git
 
-from te_sync import index, markdown
+from te_sync.commands import markdown
+from te_sync.inputs import releases
+from te_sync.inputs.upstream import GRAPH_PATH
 from te_sync.project import Project
-from te_sync.upstream import GRAPH_PATH
 from tests.tooling.checkouts import GRAPH, run, te_commit
 
 
@@ -63,7 +64,7 @@ def test_the_series_applies_to_every_release_with_accepted_fingerprints(checkout
     before = checkout.snapshot()
     table = re.findall(r"(?m)^\|.*", checkout.sync("--matrix"))
     header, _, *rows = (re.findall(r"[\w.]+", line) for line in table)
-    assert header[1:] == list(index.SUPPORTED)
+    assert header[1:] == list(releases.SUPPORTED)
     for name, *cells in rows:
         absorbed = 3 * (name in ("param_grad_lifetime", "capture_time_hooks"))
         assert cells == ["applied"] * (len(cells) - absorbed) + ["absorbed"] * absorbed

@@ -6,7 +6,9 @@ import re
 
 import pytest
 
-from te_sync import api, index, sync
+from te_sync.build import api
+from te_sync.commands import sync
+from te_sync.inputs import releases
 from te_sync.project import API, Project
 from tests.tooling.checkouts import GRAPH, ROOT, wheel
 
@@ -19,7 +21,7 @@ SLOW = ("distributed", "docs", "examples", "huggingface", "megatron")
 @functools.cache
 def generation():
     """The series on the oldest release, which absorbs no patch."""
-    return sync.generated(PROJECT, index.fetch(index.SUPPORTED[0]))
+    return sync.generated(PROJECT, releases.fetch(releases.SUPPORTED[0]))
 
 
 @pytest.mark.parametrize("count", range(len(PATCHES) + 1), ids=["none", *(p.name for p in PATCHES)])
@@ -36,11 +38,11 @@ def test_a_patchs_test_fails_before_it_and_passes_after(checkout, count):
     assert {test: outcome for outcome, test in outcomes} == expected
 
 
-@pytest.mark.parametrize("version", index.SUPPORTED)
+@pytest.mark.parametrize("version", releases.SUPPORTED)
 def test_the_runtimes_tests_pass_on_each_release(checkout, version):
-    source = index.fetch(version).source
-    earlier = index.SUPPORTED[: index.SUPPORTED.index(version)]
-    if twins := [other for other in earlier if index.fetch(other).source == source]:
+    source = releases.fetch(version).source
+    earlier = releases.SUPPORTED[: releases.SUPPORTED.index(version)]
+    if twins := [other for other in earlier if releases.fetch(other).source == source]:
         assert generated_code(version) == generated_code(twins[0])
         return
     checkout.sync("--te", version)
@@ -49,10 +51,10 @@ def test_the_runtimes_tests_pass_on_each_release(checkout, version):
 
 @functools.cache
 def generated_code(version):
-    return sync.generated(PROJECT, index.fetch(version)).outcomes[-1].after
+    return sync.generated(PROJECT, releases.fetch(version)).outcomes[-1].after
 
 
-@pytest.mark.parametrize("version", ["2.14.0", *index.SUPPORTED])
+@pytest.mark.parametrize("version", ["2.14.0", *releases.SUPPORTED])
 def test_the_adapters_names_are_in_each_wheel(version):
     files = wheel(version)
 

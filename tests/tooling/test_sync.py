@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from te_sync import index, lock, sync, upstream
+from te_sync.commands import sync
+from te_sync.inputs import lock, releases, upstream
 from te_sync.project import Project
 from tests.tooling.checkouts import GRAPH, run
 
@@ -43,8 +44,8 @@ def test_moving_the_pin_and_back(checkout):
 def test_latest_asks_the_index(checkout, tmp_path):
     (tmp_path / "index").mkdir()
     for version in ("2.17.1", "2.19.0"):
-        index.fetch(version)
-        shutil.copy(index.wheel_path(version), tmp_path / "index")
+        releases.fetch(version)
+        shutil.copy(releases.wheel_path(version), tmp_path / "index")
     local = OFFLINE | {"PIP_FIND_LINKS": str(tmp_path / "index")}
     assert "TE 2.19.0\n" in checkout.sync("--te", "latest", "--dry-run", **local)
     assert "The newest are 2.17.1, 2.19.0" in checkout.sync("--te", "9.9", status=2, **local)
@@ -93,9 +94,9 @@ def test_wrong_calls(checkout, arguments, message):
 
 
 def test_no_network_a_damaged_cache_and_a_wrong_hash(checkout, tmp_path):
-    variables = OFFLINE | {index.CACHE_VARIABLE: str(tmp_path)}
+    variables = OFFLINE | {releases.CACHE_VARIABLE: str(tmp_path)}
     assert "Check the network" in checkout.sync(status=2, **variables)
-    good = index.wheel_path(Project(checkout.root).pinned_upstream().pin.version)
+    good = releases.wheel_path(Project(checkout.root).pinned_upstream().pin.version)
     (tmp_path / good.name).write_bytes(good.read_bytes()[:1000])
     assert "is damaged" in checkout.sync(status=2, **variables)
     with zipfile.ZipFile(good) as old, zipfile.ZipFile(tmp_path / good.name, "w") as new:

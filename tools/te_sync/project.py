@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import lock, series, upstream
 from .errors import SyncError
+from .inputs import lock, series, upstream
 
 PACKAGE = Path("src/te_graph_runtime")
 GRAPH = PACKAGE / "graph.py"
 API = PACKAGE / "_api.py"
 LICENCE = PACKAGE / "LICENSE.upstream"
+SEAMS = "_seams"
 LOCK = Path("upstream.lock")
 MANUAL = Path("UPSTREAM.md")
 PATCHES = Path("patches")
@@ -23,6 +24,8 @@ FINGERPRINTS = PATCHES / "fingerprints.json"
 
 @dataclass(frozen=True)
 class Project:
+    """A checkout of this project, through which every command reads and writes its files."""
+
     root: Path
 
     def lock(self) -> lock.Lock:
@@ -51,12 +54,12 @@ class Project:
             return upstream.from_path(Path(override), pin)
         # Imported here so that is_fresh() needs only the standard library.
         if pin.repo:
-            from . import repository
+            from .inputs import repository
 
             return repository.pinned(pin)
-        from . import index
+        from .inputs import releases
 
-        return index.fetch(pin.version).checked(pin, index.wheel_path(pin.version))
+        return releases.fetch(pin.version).checked(pin, releases.wheel_path(pin.version))
 
     def outdated(self, files: Mapping[Path, str]) -> list[Path]:
         return [path for path, text in files.items() if self.read(path) != text]

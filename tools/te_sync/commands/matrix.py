@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from tabulate import tabulate
 
-from . import fingerprints, index, report
-from .errors import ConflictError
-from .generate import CONFLICT, Generation, generate
-from .project import FINGERPRINTS, Project
+from ..build import fingerprints
+from ..build.generate import Generation, Status, generate
+from ..errors import ConflictError
+from ..inputs import releases
+from ..project import FINGERPRINTS, Project
+from . import report
 
 CHANGED = "changed"
 
@@ -18,8 +20,8 @@ def matrix(project: Project, accept: bool) -> str:
     pinned = generate(project, project.pinned_upstream(), patches)
     by_input = {pinned.upstream.pin.input_sha256: pinned}
     columns: dict[str, Generation] = {}
-    for version in index.SUPPORTED:
-        upstream = index.fetch(version)
+    for version in releases.SUPPORTED:
+        upstream = releases.fetch(version)
         if upstream.pin.input_sha256 not in by_input:
             by_input[upstream.pin.input_sha256] = generate(project, upstream, patches)
         columns[version] = by_input[upstream.pin.input_sha256]
@@ -49,6 +51,6 @@ def matrix(project: Project, accept: bool) -> str:
 def _cells(accepted: fingerprints.Accepted, pinned: Generation, column: Generation) -> list[str]:
     changed = {change.patch.name for change in fingerprints.changes(accepted, pinned, column)}
     return [
-        CHANGED if o.patch.name in changed and o.status != CONFLICT else o.status
+        CHANGED if o.patch.name in changed and o.status is not Status.CONFLICT else o.status.value
         for o in column.outcomes
     ]

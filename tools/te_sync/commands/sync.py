@@ -10,12 +10,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from . import api, fingerprints, index, markdown, report, seal, series
-from .errors import ConflictError, SyncError
-from .generate import Generation, generate
-from .lock import Lock, sha256
-from .project import API, FINGERPRINTS, GRAPH, LICENCE, LOCK, MANUAL, Project
-from .upstream import Upstream
+from ..build import api, checksum, fingerprints
+from ..build.generate import Generation, generate
+from ..errors import ConflictError, SyncError
+from ..inputs import releases, series
+from ..inputs.lock import Lock, sha256
+from ..inputs.upstream import Upstream
+from ..project import API, FINGERPRINTS, GRAPH, LICENCE, LOCK, MANUAL, Project
+from . import markdown, report
 
 _TABLE = re.compile(r"(?s)(?<=<!-- patches -->\n).*?(?=<!-- /patches -->)")
 
@@ -25,12 +27,12 @@ def target(project: Project, request: str | None, repo: str | None) -> Upstream:
     if request is None:
         return project.pinned_upstream()
     if repo is not None:
-        from . import repository  # GitPython needs git, which a wheel pin does not.
+        from ..inputs import repository  # GitPython needs git, which a wheel pin does not.
 
         return repository.fetch(repo, request)
-    found, pin = index.fetch(request), project.lock().pin
+    found, pin = releases.fetch(request), project.lock().pin
     if pin.repo is None and found.pin.version == pin.version:
-        return found.checked(pin, index.wheel_path(pin.version))
+        return found.checked(pin, releases.wheel_path(pin.version))
     return found
 
 
@@ -117,7 +119,7 @@ def _vet_move(project: Project, new: Generation, accept: bool) -> tuple[str, str
 
     committed = project.read(API)
     old_names = (
-        api.signature(committed).keys() if committed and seal.is_intact(committed) else set()
+        api.signature(committed).keys() if committed and checksum.is_intact(committed) else set()
     )
     dropped = sorted(old_names - api.signature(new.graph()).keys())
     changes += [f"The public parameter `{name}` would be dropped." for name in dropped]
@@ -133,7 +135,7 @@ def _vet_move(project: Project, new: Generation, accept: bool) -> tuple[str, str
 
 def _is_hand_edited(project: Project, path: Path) -> bool:
     text = project.read(path) if path in (GRAPH, API) else None
-    return text is not None and not seal.is_intact(text)
+    return text is not None and not checksum.is_intact(text)
 
 
 def _state(project: Project, path: Path) -> str:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import git
 
-from .errors import SyncError
-from .index import cache
+from ..errors import SyncError
 from .lock import Pin, sha256
+from .releases import cache
 from .upstream import GRAPH_PATH, Upstream, decode
 
 VERSION_PATH = "build_tools/VERSION.txt"

@@ -20,7 +20,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class EditContext:
     """The code that an edit discarded and the blocks that its anchors were under."""
 
     line: int
@@ -35,11 +35,11 @@ class Footprint:
 
 @dataclass
 class Journal:
-    """Collects failures instead of raising, so that one run reports them all."""
+    """One patch's edits and failures. Failures do not raise, so one run reports them all."""
 
     patch: Path
     failures: list[Failure] = field(default_factory=list)
-    footprints: list[Footprint] = field(default_factory=list)
+    contexts: list[EditContext] = field(default_factory=list)
 
     def line(self) -> int:
         """Return the line of the patch that is running."""
@@ -53,8 +53,8 @@ class Journal:
             self.failures.append(failure)
 
     def note(self, pattern: str, traces: Iterable[tuple[str, str]]) -> None:
-        """Record what the running edit depends on, given as `footprints` describes it."""
+        """Record what the running edit depends on, given as `edit_context` describes it."""
         structure, text = zip((pattern, pattern), *traces, strict=True)
-        self.footprints.append(
-            Footprint(self.line(), pattern, "\n".join(structure), "\n".join(text))
+        self.contexts.append(
+            EditContext(self.line(), pattern, "\n".join(structure), "\n".join(text))
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from .errors import SyncError
+from ..errors import SyncError
 from .lock import Pin, sha256
 
 DISTRIBUTION = "transformer-engine"
@@ -21,6 +21,8 @@ RELEASE_COMMITS = {"2.16.0": "4220403e831d29e93868f7793693ea83f6b8b05b"}
 
 @dataclass(frozen=True)
 class Upstream:
+    """The two files that we take from one version of TE: ``graph.py`` and the licence."""
+
     pin: Pin
     source: str
     licence: str
@@ -40,7 +42,7 @@ def decode(data: bytes) -> str:
     return data.decode("utf-8-sig").replace("\r\n", "\n")
 
 
-def release(version: str, source: bytes, licence: bytes) -> Upstream:
+def _release(version: str, source: bytes, licence: bytes) -> Upstream:
     text = decode(source)
     return Upstream(Pin(version, sha256(text), RELEASE_COMMITS.get(version)), text, decode(licence))
 
@@ -49,7 +51,7 @@ def from_wheel(path: Path) -> Upstream:
     with zipfile.ZipFile(path) as wheel:
         about = {Path(name).name: name for name in wheel.namelist() if ".dist-info/" in name}
         version = email.message_from_bytes(wheel.read(about["METADATA"]))["Version"]
-        return release(version, wheel.read(GRAPH_PATH), wheel.read(about["LICENSE"]))
+        return _release(version, wheel.read(GRAPH_PATH), wheel.read(about["LICENSE"]))
 
 
 def from_path(path: Path, pin: Pin) -> Upstream:
@@ -57,7 +59,7 @@ def from_path(path: Path, pin: Pin) -> Upstream:
     try:
         if path.is_dir():
             files = (path / GRAPH_PATH).read_bytes(), (path / "LICENSE").read_bytes()
-            return release(pin.version, *files).checked(pin, path)
+            return _release(pin.version, *files).checked(pin, path)
         return from_wheel(path).checked(pin, path)
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         raise SyncError(
@@ -73,7 +75,7 @@ def from_installed(pin: Pin) -> Upstream:
         if distribution.version == pin.version:
             licence = next(file for file in distribution.files or () if file.name == "LICENSE")
             graph = Path(str(distribution.locate_file(GRAPH_PATH)))
-            return release(pin.version, graph.read_bytes(), licence.read_binary()).checked(
+            return _release(pin.version, graph.read_bytes(), licence.read_binary()).checked(
                 pin, graph
             )
     found = ", ".join(distribution.version for distribution in installed) or "none"

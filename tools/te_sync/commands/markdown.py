@@ -6,7 +6,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from .generate import Generation
+from ..build.generate import Generation
 
 
 def text(value: object) -> str:
@@ -30,7 +30,7 @@ def folded_diff(title: str, diff: str) -> str:
 def patch_table(generation: Generation) -> str:
     """Return the pin and the series, as UPSTREAM.md shows them."""
     rows = (
-        (f"`{o.patch.name}`", o.patch.summary, o.patch.upstream, o.status)
+        (f"`{o.patch.name}`", o.patch.summary, o.patch.upstream, o.status.value)
         for o in generation.outcomes
     )
     pin = text(generation.upstream.pin)

@@ -15,8 +15,8 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 from platformdirs import user_cache_path
 
+from ..errors import SyncError
 from . import upstream
-from .errors import SyncError
 from .upstream import DISTRIBUTION, Upstream
 
 CACHE_VARIABLE = "TE_GRAPH_RUNTIME_CACHE"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pyflakes import checker, messages
 
+from ..language.module import UPSTREAM_PACKAGE
+from ..language.source import Source, functions_named, parameters_of
 from .api import FUNCTION
-from .editing import UPSTREAM_PACKAGE, functions_named, parameters_of
-from .source import Source
 
 _UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.ImportStarUsed)
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import SyncError
+from ..errors import SyncError
 
 FORMAT = 1
 _SHAPES = {"commit": r"[0-9a-f]{40}|[0-9a-f]{64}", "version": r"\d[\w.+!-]*"}
@@ -35,6 +35,8 @@ class Pin:
 
 @dataclass(frozen=True)
 class Lock:
+    """The pin, with the hashes that tell whether the patches and the output still match it."""
+
     pin: Pin
     series_sha256: str
     output_sha256: str

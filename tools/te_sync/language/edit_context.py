@@ -12,12 +12,14 @@ from .source import Source
 Trace = tuple[str, str]
 
 
-def place(source: Source, node: ast.AST) -> Iterator[Trace]:
+def enclosing_blocks(source: Source, node: ast.AST) -> Iterator[Trace]:
+    """Trace the functions, loops and conditions that a node is under."""
     for header in source.context(node):
         yield header, f"under {header}"
 
 
 def discarded(nodes: Sequence[ast.AST], carried: Sequence[ast.AST]) -> Trace:
+    """Trace the code that an edit drops, without the parts that it carries over."""
     return canonical(list(nodes), carried), "\n".join(map(ast.unparse, nodes))
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import git
 
-from . import api, diffs, markdown, sync
-from .errors import SyncError
-from .generate import Generation, Outcome, generate
-from .project import LOCK, PACKAGE, PATCHES, Project
+from ..build import api
+from ..build.generate import Generation, Outcome, generate
+from ..errors import SyncError
+from ..project import LOCK, PACKAGE, PATCHES, Project
+from . import diffs, markdown, sync
 
 
 def review(project: Project, revision: str) -> str:
@@ -84,7 +85,10 @@ def _by_name(generation: Generation) -> dict[str, Outcome]:
 def _statuses(there: Generation, here: Generation) -> str:
     old, new = _by_name(there), _by_name(here)
     rows = (
-        (f"`{name}`", *(side[name].status if name in side else "absent" for side in (old, new)))
+        (
+            f"`{name}`",
+            *(side[name].status.value if name in side else "absent" for side in (old, new)),
+        )
         for name in {**new, **old}
     )
     return markdown.table(["Patch", "Before", "After"], rows)

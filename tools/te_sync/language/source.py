@@ -117,6 +117,27 @@ class Source:
         return headers
 
 
+def functions_named(tree: ast.AST, name: str) -> list[ast.FunctionDef]:
+    """Return the functions of this name at any depth. A method's name is ``Class.name``."""
+    found = []
+    owner = f"{tree.name}." if isinstance(tree, ast.ClassDef) else ""
+    for name_of_block in ("body", "orelse", "finalbody", "handlers"):
+        for node in getattr(tree, name_of_block, ()):
+            if isinstance(node, ast.FunctionDef) and owner + node.name == name:
+                found.append(node)
+            found += functions_named(node, name)
+    return found
+
+
+def parameters_of(function: ast.AST) -> dict[ast.arg, ast.expr | None]:
+    """Return a function's named parameters in order, each with its default."""
+    assert isinstance(function, ast.FunctionDef)
+    arguments = function.args
+    required = [None] * (len(arguments.args) - len(arguments.defaults))
+    defaults = [*required, *arguments.defaults, *arguments.kw_defaults]
+    return dict(zip([*arguments.args, *arguments.kwonlyargs], defaults, strict=True))
+
+
 def _header(block: ast.stmt) -> str:
     if isinstance(block, (ast.FunctionDef, ast.ClassDef)):
         return f"def {block.name}"

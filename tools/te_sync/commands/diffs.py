@@ -7,8 +7,8 @@ from pathlib import Path
 
 import git
 
-from .errors import SyncError
-from .generate import ABSORBED, Generation
+from ..build.generate import Generation, Status
+from ..errors import SyncError
 
 
 def unified(old: str, new: str, *, ignore_whitespace: bool = False, colour: bool = False) -> str:
@@ -37,7 +37,7 @@ def of_patches(generation: Generation, name: str, *, ignore_whitespace: bool, co
         f"# {o.patch.name}: {o.patch.summary}\n"
         + (
             f"# Absorbed by {generation.upstream.pin}.\n"
-            if o.status == ABSORBED
+            if o.status is Status.ABSORBED
             else unified(o.before, o.after, ignore_whitespace=ignore_whitespace, colour=colour)
         )
         for o in outcomes

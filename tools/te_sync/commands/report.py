@@ -7,15 +7,15 @@ import difflib
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from . import patterns
-from .editing import functions_named
-from .fingerprints import Change
-from .generate import Generation
-from .journal import Failure
+from ..build.fingerprints import Change
+from ..build.generate import Generation
+from ..language import patterns
+from ..language.journal import Failure
+from ..language.source import functions_named
 
 
 def statuses(generation: Generation) -> str:
-    return "\n".join(f"  {o.status:<9}{o.patch.name}" for o in generation.outcomes)
+    return "\n".join(f"  {o.status.value:<9}{o.patch.name}" for o in generation.outcomes)
 
 
 def conflicts(generation: Generation) -> str:

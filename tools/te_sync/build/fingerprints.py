@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from . import lock
+from ..inputs import lock
+from ..inputs.series import Patch
+from ..language.journal import EditContext
+from ..project import FINGERPRINTS, Project
 from .generate import Generation
-from .journal import Footprint
-from .project import FINGERPRINTS, Project
-from .series import Patch
 
 Accepted = dict[str, set[str]]
 
@@ -20,7 +20,7 @@ class Change:
     """An edit that meets other code in the new upstream than at the pin."""
 
     patch: Patch
-    new: Footprint
+    new: EditContext
     old_text: str
 
 
@@ -45,7 +45,7 @@ def including(accepted: Accepted, generations: Iterable[Generation]) -> Accepted
     for generation in generations:
         for outcome in generation.outcomes:
             hashes = merged.setdefault(outcome.patch.name, set())
-            hashes.update(footprint.fingerprint for footprint in outcome.journal.footprints)
+            hashes.update(edit.fingerprint for edit in outcome.journal.contexts)
     return merged
 
 
@@ -55,11 +55,11 @@ def changes(accepted: Accepted, pinned: Generation | None, new: Generation) -> l
     old = {
         (outcome.patch.name, edit.line, edit.pattern): edit.text
         for outcome in (pinned.outcomes if pinned else ())
-        for edit in outcome.journal.footprints
+        for edit in outcome.journal.contexts
     }
     return [
         Change(outcome.patch, edit, old.get((outcome.patch.name, edit.line, edit.pattern), ""))
         for outcome in new.outcomes
-        for edit in outcome.journal.footprints
+        for edit in outcome.journal.contexts
         if edit.fingerprint not in known.get(outcome.patch.name, ())
     ]

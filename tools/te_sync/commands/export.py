@@ -8,9 +8,9 @@ from pathlib import Path
 
 import git
 
-from .errors import SyncError
-from .generate import APPLIED, Generation
-from .upstream import GRAPH_PATH
+from ..build.generate import Generation, Status
+from ..errors import SyncError
+from ..inputs.upstream import GRAPH_PATH
 
 _AUTHOR = git.Actor("te-graph-runtime", "te-graph-runtime@example.invalid")
 
@@ -21,7 +21,7 @@ def export(generation: Generation, directory: Path) -> str:
     with tempfile.TemporaryDirectory() as scratch, git.Repo.init(scratch) as repo:
         base = _commit(repo, generation.upstream.source, str(generation.upstream.pin))
         for number, outcome in enumerate(generation.outcomes, 1):
-            if outcome.status == APPLIED:
+            if outcome.status is Status.APPLIED:
                 patch = outcome.patch
                 parts = patch.summary, patch.body, f"Upstream: {patch.upstream}\nTest: {patch.test}"
                 _commit(repo, generation.graph(number), "\n\n".join(filter(None, parts)))

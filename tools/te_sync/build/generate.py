@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 import itertools
 import re
 import sys
@@ -15,24 +16,30 @@ from typing import Any
 
 from tqdm import tqdm
 
-from . import api, seal, verify
-from .editing import SEAMS, Module
-from .errors import SyncError
-from .journal import Failure, Journal
-from .project import API, GRAPH, LICENCE, PACKAGE, Project
-from .series import Patch
-from .source import Source
-from .upstream import Upstream
+from ..errors import SyncError
+from ..inputs.series import Patch
+from ..inputs.upstream import Upstream
+from ..language.journal import Failure, Journal
+from ..language.module import Module
+from ..language.source import Source
+from ..project import API, GRAPH, LICENCE, PACKAGE, SEAMS, Project
+from . import api, checksum, verify
 
-APPLIED, ABSORBED, CONFLICT = "applied", "absorbed", "conflict"
+
+class Status(enum.Enum):
+    """How a patch fared on one upstream. The values are the words that reports print."""
+
+    APPLIED = "applied"
+    ABSORBED = "absorbed"  # Upstream already does what the patch does.
+    CONFLICT = "conflict"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one patch did."""
+    """What one patch did, with the file's text before and after it."""
 
     patch: Patch
-    status: str
+    status: Status
     journal: Journal
     before: str
     after: str
@@ -48,13 +55,13 @@ class Generation:
 
     @property
     def ok(self) -> bool:
-        return not self.problems and all(o.status != CONFLICT for o in self.outcomes)
+        return not self.problems and all(o.status is not Status.CONFLICT for o in self.outcomes)
 
     def graph(self, patches: int | None = None) -> str:
         """Return ``graph.py`` after all patches, or after the first few."""
         outcomes = self.outcomes[:patches]
         text = outcomes[-1].after if outcomes else self.upstream.source
-        names = ", ".join(o.patch.name for o in outcomes if o.status == APPLIED)
+        names = ", ".join(o.patch.name for o in outcomes if o.status is Status.APPLIED)
         notice = (
             f"Modified by te-graph-runtime from {self.upstream.pin}, whose licence is in"
             f" {LICENCE.name}, with the patches: {names}."
@@ -62,11 +69,13 @@ class Generation:
         copyright_lines = re.match(r"(#.*\n)*", text)
         assert copyright_lines is not None
         lines = textwrap.fill(notice, 100, initial_indent="# ", subsequent_indent="# ")
-        return seal.sealed(f"{copyright_lines[0]}#\n{lines}\n", text[copyright_lines.end() :])
+        return checksum.added(f"{copyright_lines[0]}#\n{lines}\n", text[copyright_lines.end() :])
 
     def files(self) -> dict[Path, str]:
         graph = self.graph()
-        names = [outcome.patch.name for outcome in self.outcomes if outcome.status == APPLIED]
+        names = [
+            outcome.patch.name for outcome in self.outcomes if outcome.status is Status.APPLIED
+        ]
         return {
             GRAPH: graph,
             API: api.render(graph, self.upstream.pin, names),
@@ -83,22 +92,22 @@ def generate(project: Project, upstream: Upstream, patches: Sequence[Patch]) -> 
     for patch in tqdm(
         patches, str(upstream.pin), delay=1, leave=False, disable=None, file=sys.stderr
     ):
-        module = Module(source, Journal(patch.path), seams)
+        module = Module(source, Journal(patch.path), dict.fromkeys(seams, SEAMS))
         status = _run(patch, module)
         outcomes.append(Outcome(patch, status, module.journal, source.text, module.source.text))
         source = module.source
-    clean = all(outcome.status != CONFLICT for outcome in outcomes)
+    clean = all(outcome.status is not Status.CONFLICT for outcome in outcomes)
     problems = verify.problems(source, project.root / PACKAGE) if clean else []
     return Generation(upstream, outcomes, problems)
 
 
-def _run(patch: Patch, module: Module) -> str:
+def _run(patch: Patch, module: Module) -> Status:
     before, journal = module.source, module.journal
     namespace: dict[str, Any] = {"__name__": patch.name, "__file__": str(patch.path)}
     try:
         exec(compile(patch.tree, str(patch.path), "exec"), namespace)
         if "absorbed" in namespace and namespace["absorbed"](module) and not journal.failures:
-            return ABSORBED
+            return Status.ABSORBED
         if "apply" not in namespace:
             raise NameError("the patch must define apply(module)")
         namespace["apply"](module)
@@ -108,7 +117,7 @@ def _run(patch: Patch, module: Module) -> str:
         journal.fail(Failure(line or 1, f"the patch raised {type(error).__name__}: {error}"))
     if not journal.failures and _same_tree(before, module.source):
         journal.fail(Failure(1, "the patch changes nothing: retire it, or give it absorbed()"))
-    return CONFLICT if journal.failures else APPLIED
+    return Status.CONFLICT if journal.failures else Status.APPLIED
 
 
 def _same_tree(old: Source, new: Source) -> bool:

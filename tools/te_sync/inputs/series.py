@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import SyncError
+from ..errors import SyncError
+from ..language.patterns import canonical
 from .lock import sha256
-from .patterns import canonical
 
 _FIELD = re.compile(r"(?m)^(Upstream|Test): *(.+)$")
 

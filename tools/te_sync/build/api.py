@@ -6,10 +6,10 @@ import ast
 import json
 from collections.abc import Sequence
 
-from . import seal
-from .editing import functions_named, parameters_of
-from .lock import Pin
-from .upstream import GRAPH_PATH
+from ..inputs.lock import Pin
+from ..inputs.upstream import GRAPH_PATH
+from ..language.source import functions_named, parameters_of
+from . import checksum
 
 FUNCTION = "make_graphed_callables"
 
@@ -83,7 +83,7 @@ def render(graph: str, pin: Pin, patches: Sequence[str]) -> str:
         parameters="".join(f"    {line},\n" for line in declarations.values()),
         arguments="".join(f"        {name}={name},\n" for name in declarations if name != "*"),
     )
-    return seal.sealed("", text)
+    return checksum.added("", text)
 
 
 def _spelled(default: ast.expr) -> str:

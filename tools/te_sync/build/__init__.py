@@ -1,0 +1,1 @@
+"""Turn the inputs into the generated files, in memory, and check the result."""

@@ -1,0 +1,1 @@
+"""The commands of ``tools/sync.py``, and the reports that they print."""

@@ -1,0 +1,1 @@
+"""What generation reads: the lock, the series of patches and upstream's files."""
