@@ -11,10 +11,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from te_sync.build import interface
 from te_sync.errors import ConflictError, SyncError
 from te_sync.inputs import upstream
 from te_sync.inputs.lock import sha256
-from te_sync.project import GRAPH, LICENCE, Project
+from te_sync.project import GRAPH, LICENCE, PACKAGE, Project
 
 
 class GenerateRuntime(BuildHookInterface):  # type: ignore[type-arg]
@@ -32,7 +33,9 @@ class GenerateRuntime(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         project = Project(Path(self.root))
         try:
-            if not project.is_fresh():
+            if project.is_fresh():
+                self._check_interface(project)
+            else:
                 self._generate(project)
         except SyncError as error:
             raise SystemExit(f"te-graph-runtime: {error}") from None
@@ -41,6 +44,11 @@ class GenerateRuntime(BuildHookInterface):  # type: ignore[type-arg]
                 f"'{need}'" for need in self.metadata.core.optional_dependencies["sync"]
             )
             raise SystemExit(f"te-graph-runtime: {error}. Run: pip install {needs}") from None
+
+    def _check_interface(self, project: Project) -> None:
+        """A fresh graph.py may still use a name that the runtime has lost since."""
+        if problems := interface.problems(project.read(GRAPH) or "", project.root / PACKAGE):
+            raise ConflictError("\n  ".join(["graph.py does not fit the runtime:", *problems]))
 
     def _generate(self, project: Project) -> None:
         from te_sync.commands import sync

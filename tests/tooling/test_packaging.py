@@ -8,7 +8,7 @@ import pytest
 
 from te_sync.inputs import releases
 from te_sync.inputs.upstream import OVERRIDE_VARIABLE
-from te_sync.project import LICENCE, Project
+from te_sync.project import LICENCE, PACKAGE, Project
 from tests.tooling.checkouts import GRAPH, ROOT, run, te_commit
 
 PIP = sys.executable, "-m", "pip"
@@ -76,3 +76,11 @@ def test_a_build_refuses_patches_that_the_lock_does_not_know(clone, tmp_path):
     wheel = releases.wheel_path(Project(clone.root).pinned_upstream().pin.version)
     build = *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone.root
     assert "Run `python tools/sync.py`" in run(*build, status=1, **{OVERRIDE_VARIABLE: str(wheel)})
+
+
+def test_a_build_without_the_tool_refuses_a_name_that_the_runtime_has_lost(checkout, tmp_path):
+    checkout.edit(PACKAGE / "errors.py", "def user_stacklevel(", "def renamed(")
+    for library in ("libcst", "pyflakes", "tqdm", "torch"):
+        (tmp_path / f"{library}.py").write_text("raise ImportError")
+    build = *PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, checkout.root
+    assert "has no `user_stacklevel`" in run(*build, status=1, PYTHONPATH=str(tmp_path))

@@ -118,7 +118,10 @@ def test_problems_in_the_series_come_together(checkout):
         ("pass", "changes nothing"),
         ("module.find('import gc').replace('import os')", "undefined name 'gc'"),
         ("module.find('import gc').insert_after('import transformer_engine')", "still imports TE"),
-        ("module.find('import gc').insert_after('from ._te import New')", "add it to _te.py"),
+        (
+            "module.find('import gc').insert_after('from ._seams import New')",
+            "add it to `_compat/te.py` and export it from `_seams/__init__.py`",
+        ),
     ],
 )
 def test_a_bad_patch_is_a_conflict(checkout, body, message):

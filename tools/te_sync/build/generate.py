@@ -10,7 +10,7 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..language.journal import Failure, Journal
 from ..language.module import Module
 from ..language.source import Source
 from ..project import API, GRAPH, LICENCE, PACKAGE, SEAMS, Project
-from . import api, checksum, verify
+from . import api, checksum, interface, verify
 
 
 class Status(enum.Enum):
@@ -84,21 +84,27 @@ class Generation:
 
 
 def generate(project: Project, upstream: Upstream, patches: Sequence[Patch]) -> Generation:
+    """Run every patch, even after a conflict, and check the result if there was none."""
+    text, package = upstream.source.rstrip("\n") + "\n", project.root / PACKAGE
     try:
-        source = Source(upstream.source.rstrip("\n") + "\n")
+        Source(text)
     except SyntaxError as error:
         raise SyncError(f"graph.py of {upstream.pin} is not valid Python: {error}") from None
-    outcomes, seams = [], verify.defined_in(project.root / PACKAGE / SEAMS / "__init__.py")
+    outcomes, seams = [], interface.seam_names(package)
     for patch in tqdm(
         patches, str(upstream.pin), delay=1, leave=False, disable=None, file=sys.stderr
     ):
-        module = Module(source, Journal(patch.path), dict.fromkeys(seams, SEAMS))
-        status = _run(patch, module)
-        outcomes.append(Outcome(patch, status, module.journal, source.text, module.source.text))
-        source = module.source
-    clean = all(outcome.status is not Status.CONFLICT for outcome in outcomes)
-    problems = verify.problems(source, project.root / PACKAGE) if clean else []
-    return Generation(upstream, outcomes, problems)
+        outcomes.append(apply_patch(patch, text, seams))
+        text = outcomes[-1].after
+    generation = Generation(upstream, outcomes, [])
+    if not generation.ok:
+        return generation
+    return replace(generation, problems=verify.problems(generation.graph(), package))
+
+
+def apply_patch(patch: Patch, text: str, seams: Sequence[str]) -> Outcome:
+    module = Module(Source(text), Journal(patch.path), dict.fromkeys(seams, SEAMS))
+    return Outcome(patch, _run(patch, module), module.journal, text, module.source.text)
 
 
 def _run(patch: Patch, module: Module) -> Status:

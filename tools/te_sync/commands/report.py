@@ -26,7 +26,12 @@ def conflicts(generation: Generation) -> str:
         for outcome in generation.outcomes
         for failure in outcome.journal.failures
     ]
-    sections += [f"The generated graph.py is unusable: {text}" for text in generation.problems]
+    if generation.problems:  # These are looked for only when every patch has applied.
+        listed = "\n".join(f"  {problem}" for problem in generation.problems)
+        return (
+            f"The graph.py generated from {generation.upstream.pin} is unusable:\n{listed}\n\n"
+            'Nothing was written. See "Seams" and "Resolve a conflict" in UPSTREAM.md.'
+        )
     advice = (
         "Nothing was written. Start with the first failure, as later ones may follow from it:\n"
         "correct the patch at that line or, if upstream now does its job, give it absorbed().\n"

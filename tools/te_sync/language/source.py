@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import bisect
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .patterns import first_line
+
+# Each patch starts from the text that the one before it has just parsed. No tree is ever changed.
+_parse: Callable[[str], ast.Module] = functools.lru_cache(maxsize=1)(ast.parse)
 
 
 class EditError(Exception):
@@ -29,7 +33,7 @@ class Source:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.tree = ast.parse(text)
+        self.tree = _parse(text)
         self._data = text.encode()
         self._lines = self._data.splitlines(keepends=True)
         self._starts = [0, *itertools.accumulate(map(len, self._lines))]

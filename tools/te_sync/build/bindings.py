@@ -1,0 +1,64 @@
+"""Find the names that a module, class or function binds, and what it binds each one to."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef)
+
+
+class Imported(NamedTuple):
+    """One name of a ``from ... import ...`` statement."""
+
+    statement: ast.ImportFrom
+    name: str
+
+
+class Annotated(NamedTuple):
+    """A variable or field of which we know the type."""
+
+    annotation: ast.expr
+
+
+#: An expression is an assigned value. None is a value that cannot be told, as of a loop variable.
+Binding = ast.expr | ast.stmt | ast.arg | Imported | Annotated | None
+
+
+def nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yield a scope's nodes in order, without the insides of inner scopes or type-only code."""
+    is_type_only = isinstance(scope, ast.If) and ast.unparse(scope.test).endswith("TYPE_CHECKING")
+    for node in getattr(scope, "orelse", ()) if is_type_only else ast.iter_child_nodes(scope):
+        yield node
+        if not isinstance(node, SCOPES):
+            yield from nodes_in(node)
+
+
+def bound_in(scope: ast.AST) -> dict[str, list[Binding]]:
+    """Return the bindings of each name in order. A method also has keys such as ``self.x``."""
+    found: dict[str, list[Binding]] = {}
+    for node in nodes_in(scope):
+        for name, binding in _bindings(node):
+            found.setdefault(name, []).append(binding)
+    return found
+
+
+def _bindings(node: ast.AST) -> Iterator[tuple[str, Binding]]:
+    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+        yield node.name, node
+    elif isinstance(node, ast.arg):
+        yield node.arg, node
+    elif isinstance(node, ast.ImportFrom):
+        yield from ((a.asname or a.name, Imported(node, a.name)) for a in node.names)
+    elif isinstance(node, ast.Import):
+        yield from ((a.asname or a.name.partition(".")[0], None) for a in node.names)
+    elif isinstance(node, ast.Assign):
+        yield from ((ast.unparse(target), node.value) for target in node.targets)
+    elif isinstance(node, ast.AnnAssign):
+        yield ast.unparse(node.target), Annotated(node.annotation)
+    elif isinstance(node, ast.ExceptHandler) and node.name:
+        yield node.name, None
+    elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store):
+        yield ast.unparse(node), None
