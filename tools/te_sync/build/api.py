@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import json
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..inputs.lock import Pin
 from ..inputs.upstream import GRAPH_PATH
@@ -12,6 +14,10 @@ from ..language.source import functions_named, parameters_of
 from . import checksum
 
 FUNCTION = "make_graphed_callables"
+DOCSTRING = Path(__file__).with_name(f"{FUNCTION}.txt")
+
+#: Parameters of the generated function that only the runtime's own code passes.
+_INTERNAL = ("_frontend",)
 
 _TEMPLATE = '''\
 """The public signature of `make_graphed_callables`, and the upstream that it comes from."""
@@ -32,25 +38,7 @@ PATCHES: tuple[str, ...] = (
 
 def make_graphed_callables(
 {parameters}) -> Any:
-    """Capture modules or functions as CUDA graphs, and return callables that replay them.
-
-    A drop-in for Transformer Engine's function of this name. ``docs/reference.md`` describes
-    every parameter.
-
-    Parameters
-    ----------
-    modules
-        A module or function, or a tuple of them in the order in which they run.
-    sample_args
-        Positional arguments like those of a real call, with the same ``requires_grad``; for a
-        tuple of modules, one tuple of arguments each. Keywords go in `sample_kwargs`.
-
-    Returns
-    -------
-    callable or tuple of callables
-        The modules themselves, whose ``forward`` now replays; with `_order`, one callable per
-        sample. Each has ``stats``, ``reset()`` and ``backward_dw()``. A call that does not match
-        its capture is handled as `on_fallback` says.
+    """{docstring}
     """
     return load_graph().make_graphed_callables(
 {arguments}    )
@@ -65,6 +53,8 @@ def signature(code: str) -> dict[str, str]:
     (function,) = functions_named(ast.parse(code), FUNCTION)
     declarations = {}
     for parameter, default in parameters_of(function).items():
+        if parameter.arg in _INTERNAL:
+            continue
         if parameter in function.args.kwonlyargs:
             declarations["*"] = "*"
         declarations[parameter.arg] = f"{parameter.arg}: {_type(parameter.annotation)}"
@@ -81,9 +71,16 @@ def render(graph: str, pin: Pin, patches: Sequence[str]) -> str:
         path=json.dumps(GRAPH_PATH),
         patches="".join(f"    {json.dumps(name)},\n" for name in patches),
         parameters="".join(f"    {line},\n" for line in declarations.values()),
+        docstring=_docstring(),
         arguments="".join(f"        {name}={name},\n" for name in declarations if name != "*"),
     )
     return checksum.added("", text)
+
+
+def _docstring() -> str:
+    """Return the plain text of `DOCSTRING`, escaped and indented for the function's body."""
+    text = DOCSTRING.read_text("utf-8-sig").replace("\\", "\\\\").replace('"""', r"\"\"\"")
+    return textwrap.indent(text, "    ").strip()
 
 
 def _spelled(default: ast.expr) -> str:
