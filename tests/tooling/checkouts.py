@@ -34,7 +34,14 @@ class Checkout:
         clutter = shutil.ignore_patterns("__pycache__", "tooling")
         for folder in ("benchmarks", "patches", "src", "tests", "tools"):
             shutil.copytree(ROOT / folder, root / folder, ignore=clutter)
-        for file in (".gitignore", "README.md", "UPSTREAM.md", "pyproject.toml", "upstream.lock"):
+        for file in (
+            ".gitignore",
+            "LICENSE",
+            "README.md",
+            "UPSTREAM.md",
+            "pyproject.toml",
+            "upstream.lock",
+        ):
             shutil.copy(ROOT / file, root)
 
     def __truediv__(self, path):

@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from te_sync.build import api
 from te_sync.inputs import releases
 from te_sync.inputs.upstream import OVERRIDE_VARIABLE
 from te_sync.project import LICENCE, PACKAGE, Project
@@ -27,6 +28,9 @@ def assert_whole(wheel):
     assert files.read("te_graph_runtime/graph.py") == (ROOT / GRAPH).read_bytes()
     assert b"Apache License" in files.read(f"te_graph_runtime/{LICENCE.name}")
     metadata = next(files.read(name).decode() for name in files.namelist() if "METADATA" in name)
+    assert "License-File: LICENSE\n" in metadata
+    (licence,) = (name for name in files.namelist() if name.endswith(".dist-info/licenses/LICENSE"))
+    assert files.read(licence) == (ROOT / "LICENSE").read_bytes()
     needs = [
         line for line in metadata.splitlines() if "Requires-Dist" in line and "extra" not in line
     ]
@@ -36,7 +40,8 @@ def assert_whole(wheel):
 def test_an_sdist_ships_the_file_and_builds_a_wheel_without_the_tool(clone, tmp_path):
     output = run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone.root)
     with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
-        assert any(name.endswith(GRAPH) for name in sdist.getnames())
+        shipped = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {GRAPH, "LICENSE", api.DOCSTRING.relative_to(ROOT).as_posix()} <= shipped
     assert "libcst" not in output.partition("Building wheel")[2]
     assert_whole(next(tmp_path.glob("dist/*.whl")))
 
