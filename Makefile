@@ -2,15 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHES ?= torch==2.8.0 torch==2.11.0 torch
+PYTEST := pytest -q --numprocesses auto --dist worksteal
 
-.PHONY: demo test lint test-torch
+.PHONY: demo test test-runtime lint test-torch
 
 demo: $(VENV)/installed
 	$(BIN)/python tools/sync.py
 	$(BIN)/python examples/custom_framework_minimal.py
 
 test: $(VENV)/installed
-	PYTHONPATH=src $(BIN)/python -m pytest -q --numprocesses auto
+	PYTHONPATH=src $(BIN)/python -m $(PYTEST)
+
+# The runtime alone, without the tool's tests or those that start other processes or frameworks.
+test-runtime: $(VENV)/installed
+	PYTHONPATH=src $(BIN)/python -m $(PYTEST) -m "not slow" --ignore tests/tooling
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -23,7 +28,7 @@ test-torch: $(VENV)/installed
 	for torch in $(TORCHES); do \
 	    PYTHONPATH=src $(BIN)/uv run --no-project --isolated --refresh-package torch \
 	        --with "$$torch" --with numpy,pytest,pytest-xdist,hypothesis \
-	        python -m pytest -q --numprocesses auto || exit; \
+	        python -m $(PYTEST) || exit; \
 	done
 
 # TORCH picks a build, as in `make demo TORCH=torch==2.13.0`.

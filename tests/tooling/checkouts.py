@@ -1,16 +1,20 @@
 """Scratch copies of this project, and TE repositories built from real wheels."""
 
+import contextlib
+import io
 import os
 import shutil
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import git
 
+from te_sync.commands import cli
 from te_sync.inputs import releases
 from te_sync.inputs.upstream import GRAPH_PATH
+from te_sync.project import Project
 
 ROOT = Path(__file__).parent.parent.parent
 GRAPH = "src/te_graph_runtime/graph.py"
@@ -29,10 +33,12 @@ def run(*command, status=0, cwd=None, **variables):
 
 
 class Checkout:
+    """A copy of the files that the tool and a build read, for a test to change."""
+
     def __init__(self, root):
         self.root = root
-        clutter = shutil.ignore_patterns("__pycache__", "tooling")
-        for folder in ("benchmarks", "patches", "src", "tests", "tools"):
+        clutter = shutil.ignore_patterns("__pycache__")
+        for folder in ("patches", "src", "tools"):
             shutil.copytree(ROOT / folder, root / folder, ignore=clutter)
         for file in (
             ".gitignore",
@@ -48,9 +54,16 @@ class Checkout:
         return self.root / path
 
     def sync(self, *arguments, status=0, **variables):
-        """Run the real command. If it fails, it must be brief and leave the tree as it was."""
+        """Run a command line in this process. A failure must be brief and change nothing."""
         before = self.snapshot()
-        output = run(sys.executable, self / "tools/sync.py", *arguments, status=status, **variables)
+        with mock.patch.dict(os.environ, variables):
+            with contextlib.redirect_stderr(io.StringIO()) as messages:
+                try:
+                    found, report = cli.main(Project(self.root), list(map(str, arguments)))
+                except SystemExit as refusal:  # From argparse.
+                    found, report = refusal.code, ""
+        output = f"{report}\n{messages.getvalue()}"
+        assert found == status, output
         assert "Traceback" not in output
         assert status == 0 or self.snapshot() == before
         return output
@@ -70,10 +83,6 @@ class Checkout:
 
     def commit(self):
         return commit_all(self.root)
-
-    def pytest(self, *arguments, status=0):
-        command = sys.executable, "-m", "pytest", "-q", "-rA", "-p", "no:cacheprovider"
-        return run(*command, *arguments, status=status, cwd=self.root, PYTHONPATH="src")
 
 
 def replaced(text, old, new):

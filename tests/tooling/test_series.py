@@ -3,55 +3,59 @@
 import ast
 import functools
 import re
+import shutil
 
 import pytest
 
 from te_sync.build import api
 from te_sync.commands import sync
 from te_sync.inputs import releases
-from te_sync.project import API, Project
+from te_sync.project import API, PACKAGE, Project
 from tests.tooling.checkouts import GRAPH, ROOT, wheel
+from tests.tooling.forked import runtime_tests
 
 PROJECT = Project(ROOT)
 PATCHES = PROJECT.patches()
-# These start other processes or frameworks, and do not depend on the upstream.
-SLOW = ("distributed", "docs", "examples", "huggingface", "megatron")
 
 
 @functools.cache
-def generation():
-    """The series on the oldest release, which absorbs no patch."""
-    return sync.generated(PROJECT, releases.fetch(releases.SUPPORTED[0]))
+def generation(version):
+    return sync.generated(PROJECT, releases.fetch(version))
+
+
+def generated_code(version):
+    return generation(version).outcomes[-1].after
 
 
 @pytest.mark.parametrize("count", range(len(PATCHES) + 1), ids=["none", *(p.name for p in PATCHES)])
-def test_a_patchs_test_fails_before_it_and_passes_after(checkout, count):
-    graph = generation().graph(count)
-    (checkout / GRAPH).write_text(graph)
-    (checkout / API).write_text(api.render(graph, generation().upstream.pin, []))
+def test_a_patchs_test_fails_before_it_and_passes_after(tmp_path, count):
+    oldest = generation(releases.SUPPORTED[0])  # It absorbs no patch.
+    shutil.copytree(ROOT / PACKAGE, tmp_path / PACKAGE)
+    graph = oldest.graph(count)
+    (tmp_path / GRAPH).write_text(graph)
+    (tmp_path / API).write_text(api.render(graph, oldest.upstream.pin, []))
     # The failing one goes last, as early stages do not clean up after a failure.
     expected = {patch.test: "PASSED" for patch in PATCHES[:count][-1:]}
     expected |= {patch.test: "FAILED" for patch in PATCHES[count : count + 1]}
-    outcomes = re.findall(
-        r"(?m)^(PASSED|FAILED) ([\w/.:]+)", checkout.pytest(*expected, status=None)
-    )
-    assert {test: outcome for outcome, test in outcomes} == expected
+    _, output = runtime_tests(tmp_path / "src", *expected)
+    outcomes = re.findall(r"(?m)^(PASSED|FAILED) ([\w/.:]+)", output)
+    assert {test: outcome for outcome, test in outcomes} == expected, output
 
 
 @pytest.mark.parametrize("version", releases.SUPPORTED)
 def test_the_runtimes_tests_pass_on_each_release(checkout, version):
-    source = releases.fetch(version).source
+    """They run once for each distinct code. The rest of the suite is that run for the pin's."""
+    checkout.sync("--te", version)
+    assert Project(checkout.root).is_fresh()
+    assert (checkout / GRAPH).read_text() == generation(version).graph()
+    pinned = sync.generated(PROJECT, PROJECT.pinned_upstream()).outcomes[-1].after
     earlier = releases.SUPPORTED[: releases.SUPPORTED.index(version)]
+    source = releases.fetch(version).source
     if twins := [other for other in earlier if releases.fetch(other).source == source]:
         assert generated_code(version) == generated_code(twins[0])
-        return
-    checkout.sync("--te", version)
-    assert " passed" in checkout.pytest(*(f"--ignore=tests/test_{name}.py" for name in SLOW))
-
-
-@functools.cache
-def generated_code(version):
-    return sync.generated(PROJECT, releases.fetch(version)).outcomes[-1].after
+    elif generated_code(version) != pinned:
+        status, output = runtime_tests(checkout / "src", "-m", "not slow", "--ignore=tests/tooling")
+        assert status == 0 and " passed" in output, output
 
 
 @pytest.mark.parametrize("version", ["2.14.0", *releases.SUPPORTED])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -27,6 +28,25 @@ def test_a_fresh_clone_generates_the_locked_file(checkout):
     assert text.startswith(release.partition("\n")[0] + "\n") and "Modified by" in text
     comments = {line.strip() for line in release.splitlines() if line.strip().startswith("#")}
     assert sum(comment in text for comment in comments) > 0.7 * len(comments)
+
+
+def test_the_script_reports_on_the_right_stream_with_the_right_status(checkout):
+    script = sys.executable, checkout / "tools/sync.py"
+    for arguments, status, out, error in (
+        (["--check"], 0, "Up to date", ""),
+        (["--te", "main"], 2, "", "'main' is not a release"),
+    ):
+        result = subprocess.run([*script, *arguments], capture_output=True, text=True)
+        assert result.returncode == status
+        assert result.stdout.startswith(out) and result.stderr.startswith(error)
+
+
+def test_freshness_and_help_need_only_the_standard_library(checkout):
+    code = "import pathlib, te_sync.project as p; print(p.Project(pathlib.Path('..')).is_fresh())"
+    assert run(sys.executable, "-S", "-c", code, cwd=checkout / "tools") == "True\n"
+    script = sys.executable, "-S", checkout / "tools/sync.py"
+    assert "--matrix" in run(*script, "--help")
+    assert "pip install -e" in run(*script, "--check", status=2)
 
 
 def test_moving_the_pin_and_back(checkout):
