@@ -163,12 +163,12 @@ class Definition:
         if isinstance(binding, ast.stmt):
             is_property = any(d.endswith("property") for d in decorators(binding))
             return _result(self.inner(binding)) if is_property else self.inner(binding)
-        return binding and self.evaluate(binding, name)
+        return self.evaluate(binding, name) if binding else None
 
     def _instance(self, annotation: ast.expr | None) -> Definition | None:
         """Return an instance of the annotated class, unless only type checkers import it."""
         with contextlib.suppress(UnresolvedError):
-            return _instance_of(annotation and self.evaluate(annotation))
+            return _instance_of(self.evaluate(annotation)) if annotation else None
         return None
 
 
