@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from te_sync import index, lock, sync, upstream
+from te_sync.commands import sync
+from te_sync.inputs import lock, releases, upstream
 from te_sync.project import Project
-from tooling.checkouts import GRAPH, run
+from tests.tooling.checkouts import GRAPH, run
 
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": "/dev/null"}
 
@@ -28,6 +30,25 @@ def test_a_fresh_clone_generates_the_locked_file(checkout):
     assert sum(comment in text for comment in comments) > 0.7 * len(comments)
 
 
+def test_the_script_reports_on_the_right_stream_with_the_right_status(checkout):
+    script = sys.executable, checkout / "tools/sync.py"
+    for arguments, status, out, error in (
+        (["--check"], 0, "Up to date", ""),
+        (["--te", "main"], 2, "", "'main' is not a release"),
+    ):
+        result = subprocess.run([*script, *arguments], capture_output=True, text=True)
+        assert result.returncode == status
+        assert result.stdout.startswith(out) and result.stderr.startswith(error)
+
+
+def test_freshness_and_help_need_only_the_standard_library(checkout):
+    code = "import pathlib, te_sync.project as p; print(p.Project(pathlib.Path('..')).is_fresh())"
+    assert run(sys.executable, "-S", "-c", code, cwd=checkout / "tools") == "True\n"
+    script = sys.executable, "-S", checkout / "tools/sync.py"
+    assert "--matrix" in run(*script, "--help")
+    assert "pip install -e" in run(*script, "--check", status=2)
+
+
 def test_moving_the_pin_and_back(checkout):
     before, pinned = checkout.snapshot(), Project(checkout.root).lock().pin.version
     assert "absorbed param_grad_lifetime" in checkout.sync("--te", "2.21", "--dry-run")
@@ -43,8 +64,8 @@ def test_moving_the_pin_and_back(checkout):
 def test_latest_asks_the_index(checkout, tmp_path):
     (tmp_path / "index").mkdir()
     for version in ("2.17.1", "2.19.0"):
-        index.fetch(version)
-        shutil.copy(index.wheel_path(version), tmp_path / "index")
+        releases.fetch(version)
+        shutil.copy(releases.wheel_path(version), tmp_path / "index")
     local = OFFLINE | {"PIP_FIND_LINKS": str(tmp_path / "index")}
     assert "TE 2.19.0\n" in checkout.sync("--te", "latest", "--dry-run", **local)
     assert "The newest are 2.17.1, 2.19.0" in checkout.sync("--te", "9.9", status=2, **local)
@@ -93,9 +114,9 @@ def test_wrong_calls(checkout, arguments, message):
 
 
 def test_no_network_a_damaged_cache_and_a_wrong_hash(checkout, tmp_path):
-    variables = OFFLINE | {index.CACHE_VARIABLE: str(tmp_path)}
+    variables = OFFLINE | {releases.CACHE_VARIABLE: str(tmp_path)}
     assert "Check the network" in checkout.sync(status=2, **variables)
-    good = index.wheel_path(Project(checkout.root).pinned_upstream().pin.version)
+    good = releases.wheel_path(Project(checkout.root).pinned_upstream().pin.version)
     (tmp_path / good.name).write_bytes(good.read_bytes()[:1000])
     assert "is damaged" in checkout.sync(status=2, **variables)
     with zipfile.ZipFile(good) as old, zipfile.ZipFile(tmp_path / good.name, "w") as new:
@@ -117,7 +138,10 @@ def test_problems_in_the_series_come_together(checkout):
         ("pass", "changes nothing"),
         ("module.find('import gc').replace('import os')", "undefined name 'gc'"),
         ("module.find('import gc').insert_after('import transformer_engine')", "still imports TE"),
-        ("module.find('import gc').insert_after('from ._te import New')", "add it to _te.py"),
+        (
+            "module.find('import gc').insert_after('from ._seams import New')",
+            "add it to `_compat/te.py` and export it from `_seams/__init__.py`",
+        ),
     ],
 )
 def test_a_bad_patch_is_a_conflict(checkout, body, message):

@@ -1,0 +1,60 @@
+"""What one patch did to the file: the edits that it made and the ones that failed."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An edit that could not be made."""
+
+    line: int
+    problem: str
+    pattern: str = ""
+    scope: str = ""
+
+
+@dataclass(frozen=True)
+class EditContext:
+    """The code that an edit discarded and the blocks that its anchors were under."""
+
+    line: int
+    pattern: str
+    structure: str
+    text: str
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.structure.encode()).hexdigest()[:16]
+
+
+@dataclass
+class Journal:
+    """One patch's edits and failures. Failures do not raise, so one run reports them all."""
+
+    patch: Path
+    failures: list[Failure] = field(default_factory=list)
+    contexts: list[EditContext] = field(default_factory=list)
+
+    def line(self) -> int:
+        """Return the line of the patch that is running."""
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_filename != str(self.patch):
+            frame = frame.f_back
+        return frame.f_lineno if frame else 0
+
+    def fail(self, failure: Failure) -> None:
+        if failure not in self.failures:
+            self.failures.append(failure)
+
+    def note(self, pattern: str, traces: Iterable[tuple[str, str]]) -> None:
+        """Record what the running edit depends on, given as `edit_context` describes it."""
+        structure, text = zip((pattern, pattern), *traces, strict=True)
+        self.contexts.append(
+            EditContext(self.line(), pattern, "\n".join(structure), "\n".join(text))
+        )
