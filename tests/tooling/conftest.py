@@ -4,6 +4,7 @@ import gc
 import pytest
 
 from te_sync.build import generate
+from te_sync.commands import cli
 from tests.tooling.checkouts import Checkout
 
 
@@ -23,8 +24,15 @@ def remembered_outcomes():
             outcomes[key] = apply_patch(patch, text, seams)
         return dataclasses.replace(outcomes[key], patch=patch)
 
-    gc.freeze()  # Parsing sets off many collections, which need not go through torch's objects.
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(generate, "apply_patch", remembering)
         yield
-    gc.unfreeze()
+
+
+@pytest.fixture(scope="package", autouse=True)
+def rare_collections():
+    """Collect garbage as seldom as the script does."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(cli.GC_THRESHOLD)
+    yield
+    gc.set_threshold(*thresholds)

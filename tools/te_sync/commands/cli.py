@@ -16,6 +16,9 @@ from pathlib import Path
 from ..errors import SyncError
 from ..project import Project
 
+#: Each edit builds a new syntax tree. At Python's default, collecting takes a third of a run.
+GC_THRESHOLD = 100_000
+
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
