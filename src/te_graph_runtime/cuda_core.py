@@ -1,7 +1,12 @@
-"""Export captured graphs to ``cuda.core`` and compose them. Needs the ``cuda-core`` extra.
+"""Export captured graphs to NVIDIA's ``cuda.core``, and compose them into larger graphs.
 
-A composed graph runs without the checks of a replay: the caller fills the static inputs, keeps
-to the captured order, and copies results out before the next launch.
+This module needs the ``cuda-core`` extra. A composed graph runs without the checks of a replay, so
+the caller must fill the static inputs, keep to the captured order, and copy results out before the
+next launch. See ``docs/inspecting.md#export-and-compose``.
+
+Each ``add_`` function adds a node to `definition`, which is a ``GraphDefinition``, and returns the
+new node. Its `after` lists the nodes that must finish first. A `flag` is a tensor of one element on
+the GPU, whose dtype is bool, uint8, int32 or int64.
 """
 
 from __future__ import annotations
@@ -42,14 +47,17 @@ extern "C" __global__ void set_condition(cudaGraphConditionalHandle handle, cons
 
 
 class ExportedGraph:
-    """One captured pass. It, and every graph that it is added to, keeps its memory alive.
+    """One captured pass, as `export` returns it.
+
+    The pass's memory stays alive for as long as this object does, or any graph that it was added
+    to. After the callable's ``reset()``, using this object raises `GraphError`.
 
     Attributes
     ----------
     inputs, outputs
-        The static tensors, in order. For a backward or wgrad these are gradients.
+        The static tensors, in order. For a backward or a wgrad, these are gradients.
     tensors
-        Both by name, as `describe` shows them.
+        The inputs and the outputs by name, with the names that `describe` shows.
     """
 
     def __init__(self, replay: ForwardReplay, one: captured_passes.CapturedPass) -> None:
@@ -118,9 +126,15 @@ def export(graphed: Any, kind: str = "forward", *, index: int = 0) -> ExportedGr
     graphed
         One graphed module or callable.
     kind
-        "forward", "backward" or "wgrad".
+        The pass to export: ``"forward"``, ``"backward"`` or ``"wgrad"``.
     index
-        Which of the callable's graphs, if `graph_layers` gave it several: the largest is 0.
+        Which capture to take, if `graph_layers` captured the layer for several shapes. The largest
+        shape has index 0.
+
+    Returns
+    -------
+    ExportedGraph
+        The pass, with its static tensors.
     """
     found = captured_passes.callables_in(graphed)
     if len(found) != 1 or index not in range(len(found[0].replays)):
@@ -162,7 +176,10 @@ def add_switch(definition: Any, flag: Tensor, count: int, *, after: Iterable[Any
 def add_while(
     definition: Any, flag: Tensor, fill: Callable[[Any], object], *, after: Iterable[Any] = ()
 ) -> Any:
-    """Add a ``WhileNode`` that repeats while `flag` is not zero. `fill` builds its body."""
+    """Add a ``WhileNode``, which repeats its body while `flag` is not zero.
+
+    ``fill(body)`` is called once, to add the nodes of that body.
+    """
     condition = definition.create_condition()
     loop = _set_condition(definition, condition, flag, after).while_loop(condition)
     fill(loop.body)

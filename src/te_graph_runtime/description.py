@@ -15,20 +15,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """One captured graph. ``dataclasses.asdict`` gives data that JSON can hold.
+    """The facts about one captured graph, which is one row of the table that `describe` prints.
+
+    ``dataclasses.asdict`` turns it into data that JSON can hold.
 
     Attributes
     ----------
-    module, kind
-        The module's name, and "forward", "backward" or "wgrad".
+    module
+        The module's name.
+    kind
+        The pass that the graph runs: ``"forward"``, ``"backward"`` or ``"wgrad"``.
     inputs, outputs
         The static tensors by name, each as text such as ``float32[4, 8]``.
-    static_bytes, pool_bytes
-        The size of those tensors, and of the whole memory pool, which other graphs may share.
-    replays, fallbacks
-        How often this graph ran, and the calls of its module that did not, by cause.
-    nodes, kernels
-        With ``keep_graph=True``: nodes by kind, and kernels by demangled name. Otherwise None.
+    static_bytes
+        The size of those tensors.
+    pool_bytes
+        The size of the whole memory pool, which other graphs may share.
+    replays
+        How often this graph was launched.
+    fallbacks
+        For a forward graph, the fallbacks of its module by cause. It is empty for the other kinds.
+    nodes
+        The number of nodes of each kind. It is None unless the capture had ``keep_graph=True`` and
+        cuda.core is installed.
+    kernels
+        The number of kernels by demangled name. It is None whenever `nodes` is.
     """
 
     module: str
@@ -46,17 +57,25 @@ class GraphInfo:
 def describe(
     graphed: Any, *, picture: str | os.PathLike[str] | None = None, file: IO[str] | None = None
 ) -> list[GraphInfo]:
-    """Print a table of the graphs, and return its rows.
+    """Print a table of captured graphs, and return its rows.
+
+    See ``docs/inspecting.md`` for an example.
 
     Parameters
     ----------
     graphed
-        A graphed callable, a tuple of them, or a `graph_layers` handle.
+        A graphed module or callable, a tuple of them, or a `GraphedLayers`.
     picture
-        Draw the graphs to this path with the suffix ``.dot``, and ``.svg`` too where Graphviz is
-        installed. Needs a capture with ``keep_graph=True``, and the ``cuda-core`` extra.
+        A path at which to draw the graphs. The file gets the suffix ``.dot``, and an ``.svg`` is
+        written too if Graphviz is installed. This needs a capture with ``keep_graph=True``, and the
+        ``cuda-core`` extra.
     file
-        Where to print. By default, standard output.
+        Where to print. None means standard output.
+
+    Returns
+    -------
+    list of GraphInfo
+        The rows of the table, one for each graph.
     """
     from ._compat import cuda, graph_nodes
     from ._inspect import captured_passes, drawing

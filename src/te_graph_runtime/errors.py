@@ -11,7 +11,11 @@ PACKAGE = __name__.partition(".")[0]
 
 
 class GraphError(RuntimeError):
-    """Base class of the errors below."""
+    """The base class of this library's errors.
+
+    Any other error in a warm-up pass or a captured pass keeps its type. Its message gains the name
+    of the module, the pass, and the line of your code that failed.
+    """
 
 
 class CaptureError(GraphError):
@@ -31,7 +35,11 @@ class MissingTransformerEngine(GraphError, ImportError):
 
 
 class FallbackWarning(UserWarning):
-    """A call ran eagerly because it does not match its capture."""
+    """A call does not match its capture, or a capture cannot give all that was asked of it.
+
+    The message says what differs, what happens instead, and how to fix it. Usually the call runs
+    eagerly. See ``docs/correctness.md#when-a-call-does-not-match``.
+    """
 
 
 class Cause(StrEnum):

@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 
 class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
-    """The handle that `graph_layers` returns. Leaving a ``with`` block resets it.
+    """The handle that `graph_layers` returns.
 
-    Iterating over it gives each layer's graphed callable, which has its own ``stats``.
+    Iterating over it gives each layer's `GraphedCallable`, which has its own ``stats``. It is also
+    a context manager, and leaving its ``with`` block calls ``reset()``.
     """
 
     def __init__(self, graphed: Sequence[GraphedCallable]) -> None:
@@ -32,7 +33,7 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
 
     @property
     def stats(self) -> Stats:
-        """Replays, and fallbacks by cause, over all layers."""
+        """The `Stats` of all the layers, added up at the moment when it is read."""
         from ._core.fallbacks import Stats
 
         total = Stats()
@@ -55,21 +56,38 @@ def graph_layers(
 ) -> GraphedLayers:
     """Capture each layer with the arguments that it gets in a real forward.
 
+    This calls each run once, and notes the arguments, the mode, the autocast and the FP8 settings
+    of every call that it makes of a layer. It then captures the layers in the order of those calls.
+    From then on the layers replay, and the rest of the model runs eagerly as before.
+
+    A run may call a layer many times, as a model with shared weights does. Each of those calls gets
+    graphs of its own. A run that puts the model in eval mode graphs validation. Layers in eval mode
+    get a backward too, unless the run is under ``torch.no_grad()``.
+
+    The graphs of all runs share one memory pool. The exception is a model whose first layers get
+    the same arguments in two runs, as an encoder does when only the target length differs. Those
+    layers get a pool of their own, and a ``pool`` option applies only to them.
+
+    A layer's own hooks run outside its graphs, around every replay. Graphs that a layer had before
+    are freed, so give all the runs in one call.
+
     Parameters
     ----------
     layers
-        The modules to graph, such as ``model.model.layers``. None may contain another.
+        The modules to graph, such as ``model.model.layers``. List each once. None may contain
+        another, and each must be called by at least one run.
     run, *more_runs
-        Functions that each run one forward, as in ``lambda: model(**batch)``, under the autocast
-        that training uses. Each further run adds a shape. All shapes share one memory pool.
+        Functions that each do one forward and no backward, as in ``lambda: model(**batch)``, under
+        the autocast that training uses. Each further run adds graphs for another shape or mode.
     **options
-        Those of `make_graphed_callables`, other than the samples and ``_order``. A value per
-        module goes by position in `layers`.
+        The options of `make_graphed_callables`, other than the samples, ``_order`` and
+        ``_num_layers_per_chunk``. Here ``allow_unused_input`` is True by default. An option that
+        has one value for each module follows the order of `layers`.
 
     Returns
     -------
     GraphedLayers
-        A handle with ``stats`` and ``reset()``, which is also a context manager.
+        A handle with ``stats`` and ``reset()``.
     """
     from ._frontends.layers import capture_layers
 

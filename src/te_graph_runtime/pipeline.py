@@ -8,7 +8,18 @@ from ._core import schedule
 
 
 class PipelineOrder(list[int]):
-    """An ``_order`` that also knows where each graph is among the samples and the results."""
+    """The list that `pipeline_order` returns, to be passed as ``_order``.
+
+    It also knows where each graph is among the samples and among the returned callables. Its
+    attributes and methods count chunks, microbatches and layers from 0.
+
+    Attributes
+    ----------
+    entries
+        The ``(chunk, microbatch, layer)`` of each sample, in the order that ``sample_args`` needs.
+    layers_per_chunk
+        The value to pass as ``_num_layers_per_chunk``.
+    """
 
     def __init__(self, order: Sequence[int], layers_per_chunk: Sequence[int]) -> None:
         super().__init__(order)
@@ -25,7 +36,7 @@ class PipelineOrder(list[int]):
         self._positions = {entry: position for position, entry in enumerate(self.entries)}
 
     def graph_index(self, chunk: int, microbatch: int, layer: int = 0) -> int:
-        """Return the index of a graph in the result. All count from 0, layers within a chunk."""
+        """Return a graph's index among the returned callables. `layer` counts within its chunk."""
         try:
             return self._positions[chunk, microbatch, layer]
         except KeyError:
@@ -35,7 +46,7 @@ class PipelineOrder(list[int]):
             ) from None
 
     def passes(self) -> list[tuple[str, int, int]]:
-        """Return each item as ("forward" or "backward", chunk, microbatch), counting from 0."""
+        """Return the order as a list of ``("forward" or "backward", chunk, microbatch)``."""
         return list(schedule.passes(self))
 
 
@@ -50,18 +61,28 @@ def pipeline_order(
 ) -> PipelineOrder:
     """Return the one-forward-one-backward order of a rank, interleaved if it has several chunks.
 
+    See ``docs/custom_framework_integration.md#pipelines`` for an example.
+
     Parameters
     ----------
     microbatches
-        Microbatches in a step.
+        The number of microbatches in a step.
     chunks
-        Model chunks on this rank (Megatron-Core's virtual pipeline size).
-    stages, rank
-        The number of pipeline ranks, and this one's position among them.
+        The number of model chunks on this rank, which is Megatron-Core's virtual pipeline size.
+    stages
+        The number of pipeline ranks.
+    rank
+        This rank's position among them, counted from 0.
     layers_per_chunk
-        The number of graphed layers in each chunk.
+        The number of graphed layers in a chunk. Give one number, or one for each chunk.
     group_size
-        Microbatches that pass through one chunk before the next chunk starts; by default `stages`.
+        How many microbatches pass through one chunk before the next chunk starts. None means as
+        many as there are `stages`.
+
+    Returns
+    -------
+    PipelineOrder
+        The value for the ``_order`` of `make_graphed_callables`.
     """
     group = stages if group_size is None else group_size
     sizes = [layers_per_chunk] * chunks if isinstance(layers_per_chunk, int) else layers_per_chunk

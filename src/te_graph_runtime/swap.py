@@ -20,19 +20,21 @@ _HOMES = (
 
 
 def replace_in_te(**options: Any) -> contextlib.ExitStack:
-    """Put our `make_graphed_callables` in the place of TE's, for Megatron-Core and the like.
+    """Put this library's `make_graphed_callables` in the place of Transformer Engine's.
 
-    Call it before the framework captures.
+    Use it with a framework that calls Transformer Engine's function itself, such as Megatron-Core,
+    and call it before the framework captures. Transformer Engine must be installed.
 
     Parameters
     ----------
     **options
-        Defaults for every capture, such as ``on_fallback="error"``. The caller's own win.
+        Defaults for every capture, such as ``on_fallback="error"``. A keyword that the framework
+        passes overrides the default.
 
     Returns
     -------
     contextlib.ExitStack
-        Its ``close()``, or the end of a ``with`` block, puts TE's function back.
+        Its ``close()``, or the end of a ``with`` block, puts the original function back.
     """
     from ._compat import te
 

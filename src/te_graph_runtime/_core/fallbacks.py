@@ -36,14 +36,15 @@ _REMEDIES = {
 
 @dataclass
 class Stats:
-    """What the calls of one graphed callable did.
+    """Counts of what the calls of a graphed module did.
 
     Attributes
     ----------
     replays
         The number of forward calls that replayed a graph.
     fallbacks
-        The number of calls that did not match the capture, by cause.
+        A ``Counter`` of the calls that did not match the capture, by cause. For the causes, see
+        ``docs/correctness.md#when-a-call-does-not-match``.
     """
 
     replays: int = 0

@@ -31,10 +31,24 @@ _UNKNOWN_ROUTE = Mismatch(Cause.ORDER, "some forwards under this kind of checkpo
 class GraphedCallable(GraphedForward):
     """A module's forward, replayed from CUDA graphs.
 
+    It takes the place of the module's ``forward``, and the module gains its ``stats``, ``reset()``
+    and ``backward_dw()``. A module that has a ``stats`` or ``reset`` of its own keeps that, and
+    ours are then found on ``module.forward``. A copy or a pickle of a graphed module is a plain
+    eager module.
+
+    A call takes the arguments of the original forward, and these keywords:
+
+    - ``is_first_microbatch`` says whether to quantize the weights again, after a capture with
+      ``cache_quantized_params=True``.
+    - ``cuda_graph_stream`` is a stream to replay on, in the place of the current one.
+    - ``cuda_graph_event`` goes with it, and is an event that the graph records. The current stream
+      then waits only for that event, and not for the whole graph. A backward that copies gradients
+      out still waits for the whole graph.
+
     Attributes
     ----------
     stats
-        Replays, and fallbacks by cause.
+        The `Stats` of this callable.
     """
 
     def __init__(
@@ -98,7 +112,11 @@ class GraphedCallable(GraphedForward):
                 eager(self.module)
 
     def reset(self) -> None:
-        """Free the graphs and their memory. Later calls run eagerly."""
+        """Free the graphs. The module runs eagerly again, and can be captured anew.
+
+        A pool's memory comes back when all of its callables have been reset, or have been dropped
+        and garbage-collected.
+        """
         self.dispatcher.release()
         self._obstacle = None
         if self.uninstall is not None:
