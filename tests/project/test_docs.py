@@ -1,20 +1,19 @@
 """The docs' code runs, and the docs name what exists."""
 
 import contextlib
-import dataclasses
 import importlib.util
-import inspect
+import logging
 import re
 
 import pytest
 import torch
 
-import te_graph_runtime
-from te_graph_runtime import cuda_core
+import reference
+from te_graph_runtime import FallbackWarning, errors
 from tests.support import DEVICE, ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-BLOCK = re.compile(r"(?ms)^```python(?: needs=(\S+))?\n(.*?)^```")
+BLOCK = re.compile(r"(?ms)^```python(?: needs=(\S+))?( warns)?\n(.*?)^```")
 
 
 def is_met(need):
@@ -27,42 +26,83 @@ def is_met(need):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    blocks = BLOCK.findall(page.read_text())
-    runnable = [code for needs, code in blocks if all(map(is_met, filter(None, needs.split(","))))]
+def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
+    text = page.read_text()
+    blocks = BLOCK.findall(text)
+    runnable = [b[1:] for b in blocks if all(map(is_met, filter(None, b[0].split(","))))]
     if not runnable:
         pytest.skip("needs a CUDA device")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TE_GRAPH_RUNTIME_FALLBACK", "error")
+    caplog.set_level(logging.NOTSET, "te_graph_runtime")  # It is put back if a page changes it.
     namespace = {}
     with contextlib.ExitStack() as stack:
-        if any(needs == "distributed" for needs, _ in blocks):
+        if any(needs == "distributed" for needs, *_ in blocks):
             store = torch.distributed.HashStore()
             torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
             stack.callback(torch.distributed.destroy_process_group)
         stack.callback(lambda: namespace.get("swap", contextlib.ExitStack()).close())
-        for code in runnable:
-            exec(compile(code.replace('"cuda"', repr(DEVICE)), page.name, "exec"), namespace)
+        for warns, code in runnable:
+            with pytest.warns(FallbackWarning) if warns else contextlib.nullcontext() as caught:
+                exec(compile(code.replace('"cuda"', repr(DEVICE)), page.name, "exec"), namespace)
+            if warns:
+                message = str(caught.pop(FallbackWarning).message).replace("on cpu", "on cuda:0")
+                assert message in " ".join(text.split()), "The page must quote the warning."
 
 
-def test_the_reference_has_every_public_name():
-    names = [
-        *te_graph_runtime.__all__,
-        *cuda_core.__all__,
-        *inspect.signature(te_graph_runtime.make_graphed_callables).parameters,
-        *(field.name for field in dataclasses.fields(te_graph_runtime.GraphInfo)),
-    ]
-    entries = set(re.findall(r"`(\w+)", (ROOT / "docs/reference.md").read_text()))
-    assert set(names) - entries == set()
+def test_the_reference_is_up_to_date():
+    is_fresh = reference.PAGE.read_text("utf-8") == reference.render()
+    assert is_fresh, f"docs/reference.md is out of date. Run `{reference.COMMAND}`."
 
 
-@pytest.mark.parametrize("folder", ["src/te_graph_runtime", "tools/te_sync"])
-def test_the_architecture_matches_the_tree(folder):
-    sections = (ROOT / "docs/architecture.md").read_text().split("\n## ")
-    section = next(text for text in sections if text.startswith(f"`{folder[:3]}"))
-    cells = "".join(re.findall(r"(?m)^\|.*?\|(.*)\|$", section))
-    listed = set(re.findall(r"`(\w+)`(?! talks)", cells)) - {"ast"}
-    assert listed == {path.stem for path in (ROOT / folder).glob("*.py")} - {"__init__"}
+def test_a_new_public_name_appears_in_the_reference(monkeypatch):
+    def newcomer(size, *, fast=False):
+        """Do something new. See ``docs/correctness.md#direct-gradients``.
+
+        Parameters
+        ----------
+        size
+            How big
+            it is.
+        fast
+            Whether to hurry.
+        """
+
+    package = reference.public_modules()[0]
+    monkeypatch.setattr(package, "newcomer", newcomer, raising=False)
+    monkeypatch.setattr(package, "__all__", [*package.__all__, "newcomer"])
+    page = reference.render()
+    assert "`newcomer(size, *, fast=False)`" in page
+    assert "See [Direct gradients](correctness.md#direct-gradients)." in page
+    assert "| `size` |  | How big it is. |\n| `fast` | `False` | Whether to hurry. |\n" in page
+
+    newcomer.__doc__ = newcomer.__doc__.replace("fast", "quick")
+    with pytest.raises(SystemExit, match=r"newcomer disagree about \['fast', 'quick'\]"):
+        reference.render()
+
+
+def first_column(page, title):
+    """Return the names that begin the rows of the tables in one section of a page."""
+    sections = re.split(r"(?m)^#+ ", (ROOT / page).read_text())
+    section = next(text for text in sections if text.startswith(f"{title}\n"))
+    return set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|(.*?)\|", section))))
+
+
+@pytest.mark.parametrize(
+    ("folder", "page", "title"),
+    [
+        ("src/te_graph_runtime", "CONTRIBUTING.md", "The runtime's packages"),
+        ("tools/te_sync", "UPSTREAM.md", "The tool's code"),
+    ],
+)
+def test_the_layout_matches_the_tree(folder, page, title):
+    packages = {path.parent.name for path in (ROOT / folder).glob("*/__init__.py")}
+    modules = {path.stem for path in (ROOT / folder).glob("*.py")}
+    assert first_column(page, title) - modules == packages
+
+
+def test_every_cause_of_a_fallback_is_explained():
+    assert first_column("docs/correctness.md", "Causes") == set(map(str, errors.Cause))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
