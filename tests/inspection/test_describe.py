@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from te_graph_runtime import describe, graph_layers, make_graphed_callables
-from te_graph_runtime._inspect import drawing
 from te_graph_runtime._compat import graph_nodes
+from te_graph_runtime._inspect import drawing
 from tests.support import DEVICE, Block, pair, python, randn, stack, step
 
 

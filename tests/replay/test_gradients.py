@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from te_graph_runtime import ReplayError, make_graphed_callables
-from te_graph_runtime._graphs import copying
-from te_graph_runtime._graphs import packing
+from te_graph_runtime._graphs import copying, packing
 from tests.support import (
     DEVICE,
     Block,

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from te_graph_runtime._graphs import chaining
-from te_graph_runtime._graphs import packing
+from te_graph_runtime._graphs import chaining, packing
 from tests.support import DEVICE, Lambda, both, pair, randn, stack, step
 
 

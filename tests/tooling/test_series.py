@@ -68,7 +68,7 @@ def test_the_adapters_names_are_in_each_wheel(version):
         return files.read(names.pop()).decode() if names else ""
 
     package = ROOT / "src/te_graph_runtime"
-    adapter = ast.parse((package / "_te.py").read_text())
+    adapter = ast.parse((package / "_compat/te.py").read_text())
     for call in ast.walk(adapter):
         if isinstance(call, ast.Call) and getattr(call.func, "id", "") == "_take":
             module, name = (argument.value for argument in call.args[:2])
@@ -77,7 +77,8 @@ def test_the_adapters_names_are_in_each_wheel(version):
                 rf"(def |class |import .*|^){name}\b", source(module), re.M
             )
     used = "".join(
-        (package / name).read_text() for name in ("_te.py", "_quantization.py", "graph.py")
+        (package / name).read_text()
+        for name in ("_compat/te.py", "_guards/quantization.py", "graph.py")
     )
     methods = re.findall(r'(?:_manager|FP8GlobalStateManager)\.(\w+)\(|"(is_\w+_available)"', used)
     assert len(methods) > 10

@@ -14,7 +14,7 @@ ENOUGH_PASSES = 10
 
 Around = Callable[[Step], contextlib.AbstractContextManager[Any]]
 Forward = Callable[[int, Any, int], Any]
-CapturedBackward = Callable[[int, Any, Any, int, int], None]
+Backward = Callable[[int, Any, Any, int, int], None]
 
 
 def run(
@@ -23,7 +23,7 @@ def run(
     iterations: int,
     training: bool,
     forward: Forward,
-    backward: CapturedBackward,
+    backward: Backward,
     around: Around = contextlib.nullcontext,
     stand_ins: Sequence[int] = (),
 ) -> None:
@@ -49,7 +49,7 @@ def run_once(
     iteration: int,
     training: bool,
     forward: Forward,
-    backward: CapturedBackward,
+    backward: Backward,
     around: Around = contextlib.nullcontext,
 ) -> None:
     """Run each forward and the backward that belongs to it, freeing outputs once consumed."""

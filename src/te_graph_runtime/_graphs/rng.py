@@ -45,8 +45,8 @@ class RngObserver:
 
     @property
     def plan(self) -> Plan:
-        recompute_rng = self.has_seen_draws and any(offset is not None for offset in self._plan)
-        return self._plan if recompute_rng else []
+        rewinds = self.has_seen_draws and any(offset is not None for offset in self._plan)
+        return self._plan if rewinds else []
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
