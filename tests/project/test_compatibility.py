@@ -117,7 +117,8 @@ def breaks(old, new):
 
     changed = {name for name in old if not is_kept(old[name])}
     added = {name for name in new if name not in old and not is_harmless(new[name])}
-    orders = [name for name in old if name in new], [name for name in new if name in old]
+    ordered = {name for name in old if name in new and old[name].kind < Parameter.KEYWORD_ONLY}
+    orders = ([name for name in each if name in ordered] for each in (old, new))
     return changed | added | {was for was, now in zip(*orders, strict=True) if was != now}
 
 
