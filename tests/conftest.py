@@ -18,6 +18,10 @@ HAS_TOOL = all(map(importlib.util.find_spec, ("libcst", "git", "pyflakes")))
 collect_ignore = [] if HAS_TOOL else ["tooling"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=60, help="how many seeds the fuzzer tries")
+
+
 def pytest_report_header():
     graphs = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU stand-in"
     return f"torch {torch.__version__} on {graphs}" + "; the tool is not installed" * (not HAS_TOOL)
@@ -27,7 +31,8 @@ def pytest_configure(config):
     if not (ROOT / "src/te_graph_runtime/graph.py").exists():
         subprocess.run([sys.executable, ROOT / "tools/sync.py"], check=True)
     config.addinivalue_line("filterwarnings", "error::te_graph_runtime.FallbackWarning")
-    os.environ.pop("TE_GRAPH_RUNTIME_FALLBACK", None)
+    for name in ("FALLBACK", "AUDIT"):
+        os.environ.pop(f"TE_GRAPH_RUNTIME_{name}", None)
     if not torch.cuda.is_available():
         from tests import cpu_graphs
 

@@ -54,6 +54,14 @@ class Lambda(nn.Module):
         return self.function(self.linear, *args, **kwargs)
 
 
+def scripted(forward, **attributes):
+    """Return a module with this forward, a `linear` and these attributes."""
+    module = type("Scripted", (nn.Module,), {"forward": forward})()
+    for name, value in {"linear": linear(), **attributes}.items():
+        setattr(module, name, value)
+    return module.to(DEVICE)
+
+
 def linear(**options):
     return nn.Linear(WIDTH, WIDTH, device=DEVICE, **options)
 

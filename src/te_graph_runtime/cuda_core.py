@@ -205,6 +205,8 @@ def _obstacle(record: CapturedLayer) -> str | None:
             "FP8 delayed scaling updates its scales, and weight caching its flag, on the host after"
             " a replay, which a launch would skip. Use current scaling without weight caching"
         )
+    if record.loaded or record.obstacle:
+        return "its forward keeps state from call to call, which a launch would not update"
     if record.stage:
         return "FSDP gathers its parameters in hooks, which a launch would skip"
     return None

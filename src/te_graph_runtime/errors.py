@@ -43,7 +43,7 @@ class FallbackWarning(UserWarning):
 
 
 class Cause(StrEnum):
-    """The keys of ``stats.fallbacks``."""
+    """Why a call does not replay: the keys of ``stats.fallbacks`` and ``stats.eager``."""
 
     SHAPE = "shape"
     DTYPE = "dtype"
@@ -66,6 +66,19 @@ class Cause(StrEnum):
     NO_CUDA = "no_cuda"
     HOST_RANDOM = "host_random"
     TE_IMPORT = "te_import"
+    GRAD_MODE = "grad_mode"
+    TRANSFORM = "transform"
+    TENSOR = "tensor"
+    ALLOCATOR = "allocator"
+    SIDE_EFFECT = "side_effect"
+    AUDIT = "audit"
+    # Eager calls that are no fallback.
+    SETUP = "setup"
+    NO_GRAPH = "no_graph"
+    DISABLED = "disabled"
+    OUTER_CAPTURE = "outer_capture"
+    AUDIT_CALL = "audit_call"
+    RECOMPUTATION = "recomputation"
 
 
 class Mismatch:

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
     """The handle that `graph_layers` returns.
 
-    Iterating over it gives each layer's `GraphedCallable`, which has its own ``stats``. It is also
-    a context manager, and leaving its ``with`` block calls ``reset()``.
+    Iterating over it gives each layer's `GraphedCallable`, which has its own ``stats``. Printing it
+    gives the share of calls that replayed, and the causes of the others. It is also a context
+    manager, and leaving its ``with`` block calls ``reset()``.
     """
 
     def __init__(self, graphed: Sequence[GraphedCallable]) -> None:
@@ -27,6 +28,10 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
 
     def __iter__(self) -> Iterator[GraphedCallable]:
         return iter(self._graphed)
+
+    def __repr__(self) -> str:
+        graphs = sum(len(graphed.replays) for graphed in self)
+        return f"<{len(self._graphed)} graphed layer(s): {graphs} graph(s), {self.stats}>"
 
     def __exit__(self, *error: object) -> None:
         self.reset()
@@ -40,7 +45,16 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
         for graphed in self:
             total.replays += graphed.stats.replays
             total.fallbacks += graphed.stats.fallbacks
+            total.eager += graphed.stats.eager
         return total
+
+    @contextlib.contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Run the layers eagerly inside this context, with no warning. The graphs stay."""
+        with contextlib.ExitStack() as stack:
+            for graphed in self:
+                stack.enter_context(graphed.disabled())
+            yield
 
     def reset(self) -> None:
         """Free the graphs and their memory. The layers run eagerly again."""
@@ -64,9 +78,9 @@ def graph_layers(
     graphs of its own. A run that puts the model in eval mode graphs validation. Layers in eval mode
     get a backward too, unless the run is under ``torch.no_grad()``.
 
-    The graphs of all runs share one memory pool. The exception is a model whose first layers get
-    the same arguments in two runs, as an encoder does when only the target length differs. Those
-    layers get a pool of their own, and a ``pool`` option applies only to them.
+    The graphs of all runs share one memory pool. The exception is calls that some run leaves out,
+    or that have the same arguments in two runs, as an encoder's do when only the target length
+    differs. Those get a pool of their own. A ``pool`` option applies to the first call's pool.
 
     A layer's own hooks run outside its graphs, around every replay. Graphs that a layer had before
     are freed, so give all the runs in one call.
@@ -87,7 +101,7 @@ def graph_layers(
     Returns
     -------
     GraphedLayers
-        A handle with ``stats`` and ``reset()``.
+        A handle with ``stats``, ``disabled()`` and ``reset()``.
     """
     from ._frontends.layers import capture_layers
 

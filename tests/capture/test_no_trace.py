@@ -1,7 +1,6 @@
 """Warm-up and capture leave the model as they found it."""
 
 import copy
-import random
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 
 from te_graph_runtime import (
     CaptureError,
-    FallbackWarning,
     ReplayError,
     graph_layers,
     make_graphed_callables,
@@ -197,13 +195,9 @@ def test_a_cache_that_an_eager_call_replaces_is_noticed():
     assert models[0].stats.fallbacks == causes
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [([assign, lambda: None], "carries `state`"), ([assign_data, frozen_parameter], "new memory")],
-)
-def test_state_that_no_graph_can_carry_is_refused(arguments, message):
-    with pytest.raises(CaptureError, match=message):
-        pair(Stateful(*arguments))
+def test_a_parameter_that_gets_new_memory_is_refused():
+    with pytest.raises(CaptureError, match="new memory"):
+        pair(Stateful(assign_data, frozen_parameter))
 
 
 @pytest.mark.parametrize("start", [lambda: None, lambda: randn(8)])
@@ -215,12 +209,6 @@ def test_a_loss_stored_on_the_module_has_its_value_but_refuses_a_gradient(start)
     both(models, lambda model: (step(model), model.state))
     with pytest.raises(ReplayError, match="flow through `state`"):
         (models[0](randn()).sum() + models[0].state.sum()).backward()
-
-
-@pytest.mark.no_replay
-def test_random_numbers_from_the_host_are_reported():
-    with pytest.warns(FallbackWarning, match="random numbers on the CPU"):
-        pair(Lambda(lambda layer, x: layer(x) * random.random()))
 
 
 @pytest.mark.parametrize(

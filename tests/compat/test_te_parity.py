@@ -11,7 +11,7 @@ from torch import nn
 import te_graph_runtime
 from te_graph_runtime import CaptureError, FallbackWarning, GraphError, graph_layers, pipeline_order
 from tests import launches
-from tests.support import same_causes
+from tests.support import ROOT, python, same_causes
 
 pytestmark = pytest.mark.te
 RECIPES = [None]
@@ -71,7 +71,9 @@ def data(grad=False):
 def setup(build, recipe_name, depth=2):
     FP8GlobalStateManager.reset()
     torch.manual_seed(0)
-    recipe = recipe_name and getattr(recipes, recipe_name)()
+    recipe = (
+        recipe_name() if callable(recipe_name) else recipe_name and getattr(recipes, recipe_name)()
+    )
     layers = tuple(build() for _ in range(depth))
     return layers, {"enabled": recipe is not None, "recipe": recipe}
 
@@ -134,6 +136,54 @@ def test_weight_caching(kind, recipe):
 @pytest.mark.parametrize("kind", ["layernorm_mlp", "ops"])
 def test_a_capture_after_eager_fp8_steps(kind):
     assert_identical((theirs, ours, eager), LAYERS[kind], "DelayedScaling", eager_steps=2)
+
+
+def custom_recipe(scaling):
+    for module, suffix in (
+        ("quantizer_factories", ""),
+        ("quantization_recipes_base", "_quantizer"),
+    ):
+        if importlib.util.find_spec(name := f"transformer_engine.pytorch.custom_recipes.{module}"):
+            factory = getattr(importlib.import_module(name), f"{scaling}_scaling{suffix}_factory")
+            return recipes.CustomRecipe(qfactory=factory)
+
+
+@pytest.mark.parametrize("scaling", ["current", "delayed"])
+def test_a_custom_recipe(scaling):
+    assert_identical((eager, ours), LAYERS["linear"], functools.partial(custom_recipe, scaling))
+
+
+@pytest.mark.slow
+def test_fp8_attention_under_current_scaling():
+    python(
+        ROOT / "tests/compat/fp8_attention.py",
+        NVTE_DPA_FP8_RECIPE="DelayedScaling",
+        NVTE_ALLOW_NONDETERMINISTIC_ALGO="1",
+    )
+
+
+@pytest.mark.parametrize("recipe", [None, "DelayedScaling", "Float8CurrentScaling"])
+@pytest.mark.parametrize("caching", [False, True])
+def test_an_audit_changes_no_bit(recipe, caching):
+    audited = functools.partial(ours, audit=True)
+    assert_identical(
+        (eager, audited), LAYERS["transformer"], recipe, caching=caching and bool(recipe)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Recipe type changed")
+def test_a_weight_cache_that_te_has_dropped_is_noticed():
+    def training(function):
+        layers, precision = setup(LAYERS["linear"], "Float8CurrentScaling", 1)
+        function(layers, ((data(grad=True),),), cache_quantized_params=True, **precision)
+        other = {"enabled": True, "recipe": recipes.DelayedScaling()}
+        return [
+            train(layers, p, caching=True, steps=1) for p in (precision, other, precision)
+        ], layers
+
+    actual, (layer,) = training(functools.partial(ours, on_fallback="silent"))
+    torch.testing.assert_close(actual, training(eager)[0], rtol=0, atol=0)
+    assert layer.stats.fallbacks == {"recipe": 2, "fp8": 2}
 
 
 def test_dropout_under_the_rng_tracker():

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from te_graph_runtime._compat import dict_versions
-from te_graph_runtime._guards.module_snapshot import ModuleSnapshot
+from te_graph_runtime._guards.quick_index import Tables
 from tests.support import DEVICE, Block, both, falls_back, linear, pair, step
 
 
@@ -33,7 +33,6 @@ def set_many_times(model):
         ("parameter", write_to_the_registry),
         ("parameter", lambda model: setattr(model.up, "bias", None)),
         ("submodule", lambda model: setattr(model, "norm", nn.Identity())),
-        ("submodule", lambda model: model.add_module("extra", nn.Identity())),
         ("mode", lambda model: model.dropout.eval()),
         ("attribute", set_many_times),
         ("attribute", lambda model: vars(model.norm).update(eps=1.0)),
@@ -108,11 +107,14 @@ def test_an_alias_that_begins_to_need_a_gradient():
 
 
 def test_training_reads_no_table_where_python_reports_changes(monkeypatch, request):
+    reads, hold = [], Tables.hold
+    monkeypatch.setattr(Tables, "hold", lambda tables: reads.append(tables) or hold(tables))
     graphed, _ = pair()
-    optimizer, reads = torch.optim.AdamW(graphed.parameters()), []
-    step(graphed)
-    optimizer.step()
-    monkeypatch.setattr(ModuleSnapshot, "changed_tables", lambda snapshot: reads.append(snapshot))
+    optimizer = torch.optim.AdamW(graphed.parameters())
+    for _ in range(2):
+        step(graphed)
+        optimizer.step()
+    reads.clear()
     for _ in range(3):
         optimizer.zero_grad()
         step(graphed)

@@ -27,7 +27,7 @@ cache_quantized_params=None, _order=None, _num_layers_per_chunk=None, pool=None,
 retain_graph_in_backward=False, _reuse_graph_input_output_buffers=False, pre_warmup_hook=None,
 post_warmup_hook=None, *, clone_param_grads_on_return=True, _clone_param_grads_on_return=True,
 capture_time_hooks=None, on_fallback=None, capture_error_mode="thread_local", capture_stream=None,
-clone_outputs=False, direct_param_grads=False, keep_graph=False"""
+clone_outputs=False, direct_param_grads=False, keep_graph=False, audit=None"""
 GRAPH_INFO = """module, kind, inputs, outputs, static_bytes, pool_bytes, replays, fallbacks, nodes,
 kernels"""
 SIGNATURES = {
@@ -52,6 +52,7 @@ SIGNATURES = {
     "errors.Mismatch": "cause, detail",
     "errors.user_stacklevel": "",
     "layers.GraphedLayers": "graphed",
+    "layers.GraphedLayers.disabled": "self",
     "layers.GraphedLayers.reset": "self",
     "layers.graph_layers": "layers, run, *more_runs, **options",
     "pipeline.PipelineOrder": "order, layers_per_chunk",

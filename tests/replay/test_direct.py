@@ -8,7 +8,19 @@ from torch import nn
 
 from te_graph_runtime import ReplayError, make_graphed_callables
 from te_graph_runtime._graphs import packing
-from tests.support import DEVICE, Block, Lambda, both, close, grads, pair, randn, stack, step
+from tests.support import (
+    DEVICE,
+    Block,
+    Lambda,
+    both,
+    close,
+    grads,
+    pair,
+    randn,
+    same_grads,
+    stack,
+    step,
+)
 
 
 def direct_stack():
@@ -174,3 +186,45 @@ def test_gradients_outlive_reset():
     both(models, step)
     models[0][2].reset()
     both(models, step)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs torch 2.10")
+@pytest.mark.parametrize("direct", [False, True])
+def test_gradients_in_another_dtype(direct):
+    models = [Block().bfloat16()]
+    models.append(copy.deepcopy(models[0]))
+    for parameter in (p for model in models for p in model.parameters()):
+        parameter.grad_dtype = torch.float32
+    x = randn(dtype=torch.bfloat16)
+    make_graphed_callables(models[0], (x,), direct_param_grads=direct)
+    for _ in range(2):
+        both(models, lambda model: step(model, x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direct", [False, True])
+def test_sparse_gradients(direct):
+    def tokens():
+        return torch.randint(16, (4,), device="cuda")
+
+    graphed, twin = pair(
+        nn.Embedding(16, 8, sparse=True).cuda(), (tokens(),), direct_param_grads=direct
+    )
+    for batch in (tokens(), tokens()):
+        for model in (graphed, twin):
+            model(batch).square().sum().backward()
+        close(graphed.weight.grad.to_dense(), twin.weight.grad.to_dense())
+
+
+def test_microbatches_keep_no_gradient_memory_of_their_own():
+    module, order = Block(), [1, 1, -1, -1]
+    twin = copy.deepcopy(module)
+    graphs = make_graphed_callables(
+        (module,), [(randn(),)] * 2, _order=order, direct_param_grads=True
+    )
+    assert not any(each.replays[0].record.backward.is_lasting for each in graphs)
+    inputs = randn(2, 4, 8)
+    for callables in (graphs, (twin, twin)):
+        for y in [each(x) for each, x in zip(callables, inputs, strict=True)]:
+            y.square().sum().backward()
+    same_grads(module, twin)

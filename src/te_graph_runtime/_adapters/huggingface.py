@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.transformers import CHECKPOINT_FUNCTION
-from .._core.fallbacks import Policy
+from .._core.fallbacks import Reporter
 from .._dispatch.graphed_callable import GraphedCallable
 from .._graphs.records import CapturedLayer
 from ..errors import CaptureError, Mismatch
@@ -73,10 +73,14 @@ class LayerAdapter:
         return {"forward": adapted}
 
     def graphed_callable(
-        self, name: str, records: Sequence[CapturedLayer], policy: Policy, obstacle: Mismatch | None
+        self,
+        name: str,
+        records: Sequence[CapturedLayer],
+        reporter: Reporter,
+        obstacle: Mismatch | None,
     ) -> GraphedCallable:
         """Return the layer's callable. The `attributes_for_capture` must be in place."""
-        details = self._layer, name, records, policy, obstacle
+        details = self._layer, name, records, reporter, obstacle
         return _CacheFilling(self, *details) if self._has_met_a_cache else GraphedCallable(*details)
 
     def without_cache(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+
+from .._core.introspection import parameters_of
 
 KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _WITH_KWARGS = ("forward_pre_hooks_with_kwargs", "forward_hooks_with_kwargs")
@@ -70,8 +71,7 @@ def _table(name: str, entry: Hooks) -> Hooks:
 
 
 def _takes_only_module(hook: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(hook).parameters.values()
-    positional = [p for p in parameters if p.kind < p.KEYWORD_ONLY]
+    positional = [p for p in parameters_of(hook) if p.kind < p.KEYWORD_ONLY]
     return all(p.kind != p.VAR_POSITIONAL for p in positional) and all(
         p.default is not p.empty for p in positional[1:]
     )

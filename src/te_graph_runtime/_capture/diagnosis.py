@@ -6,12 +6,17 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
+from .._compat import modes
 from ..errors import PACKAGE
 
 _LIBRARIES = (PACKAGE, "torch", "transformer_engine", "contextlib")
 _WAITS = (
     "A captured pass cannot wait for the GPU: move .item(), .cpu(), printing and data-dependent"
     " shapes out of the module."
+)
+OWN_GRAPHS = (
+    'torch.compile with mode="reduce-overhead" or "max-autotune" replays CUDA graphs of its own,'
+    " which cannot be captured. Compile in the default mode."
 )
 # By a phrase of torch's or upstream's message.
 _HINTS = {
@@ -38,6 +43,9 @@ def located(what: str, name: str) -> Iterator[None]:
         if not error.args or isinstance(error.args[0], str):
             message = error.args[0] if error.args else type(error).__name__
             hint = next((f" {text}" for words, text in _HINTS.items() if words in message), "")
+            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            if any(frame.f_globals.get("__name__") == modes.CUDAGRAPH_TREES for frame in frames):
+                hint = f" {OWN_GRAPHS}"
             place = f"The {what} of {name} failed{lines[-1] if lines else ''}."
             error.args = (f"{place}{hint} {message}", *error.args[1:])
         raise

@@ -18,4 +18,7 @@ def capture_environment(device: int | None, records_grad: bool) -> Iterator[None
         stack.enter_context(torch.set_grad_enabled(records_grad))
         # Handing each layer's backward to autograd's thread would take a third of the time.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(
+            torch.autograd.set_detect_anomaly(False)
+        )  # Its checks wait for the GPU.
         yield

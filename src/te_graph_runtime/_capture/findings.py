@@ -3,72 +3,82 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from .._compat import torch_private
+from .._core import attributes
+from .._core.attributes import AttributePath, Store
+from .._core.autograd_graph import nodes_behind
 from .._core.signature import Signature
-from .._graphs import rng
-from .._guards import settings
+from .._graphs import delayed_wgrad, rng
+from .._guards.dependencies import Dependencies
 from .._guards.module_guard import ModuleGuard
 from .._guards.module_snapshot import ModuleSnapshot
-from ..errors import CaptureError
-from . import tensor_attributes
+from .._tracing.operator_trace import Operator
+from .._tracing.usage import Usage
+from ..errors import CaptureError, Mismatch
 
 
 class WarmupFindings:
     """Shared by all the entries that run one layer on one signature."""
 
-    def __init__(self, module: nn.Module, signature: Signature, entry: int) -> None:
-        self.module = module
-        self.signature = signature
+    def __init__(self, module: nn.Module, signature: Signature, entry: int, managed: bool) -> None:
+        self.module, self.signature = module, signature
         #: An entry that warm-up is sure to run.
         self.entry = entry
-        self.is_explored = False
-        self.attributes: settings.Snapshot = {}
+        #: Whether a framework runs the modules' hooks itself, and keeps its bookkeeping on them.
+        self.is_managed = managed
+        #: Whether to look into the modules' lists and dicts. A delayed wgrad queues tensors there.
+        self.is_deep = not (managed or any(map(delayed_wgrad.is_needed, module.modules())))
+        self.is_explored = self.has_run_backward = False
+        self.usage = Usage()
+        self.operators: Sequence[Operator] = ()
         #: Every trainable tensor, as of the last `read_leaves`.
         self.leaves: list[Tensor] = []
         #: Trainable tensors that the forward uses and the module does not list.
         self.foreign: list[Tensor] = []
-        #: Its buffers and tensor attributes before it first ran.
-        self.held: dict[tensor_attributes.AttributeKey, tensor_attributes.TensorAttribute] = {}
-        #: Those that every forward assigns anew: with memory to write back to, and without.
-        self.homes: list[tensor_attributes.TensorAttribute] = []
-        self.stored: list[tensor_attributes.TensorAttribute] = []
+        #: Where each forward stores tensors, and of those places, where it reads what the last
+        #: one stored and where it at least looks whether something is there.
+        self.stored: set[AttributePath] = set()
+        self.carried: list[AttributePath] = []
+        self.required: list[AttributePath] = []
+        self.writes_state_in_place = False
+        #: The inputs that it writes to, and those that a kernel got the address of.
+        self.written_inputs: set[int] = set()
+        self.exposed_inputs: set[int] = set()
+        #: The grad mode, if the forward does something else in the other one.
+        self.grad_mode: bool | None = None
+        #: Why no call may replay, or whether only the first may not.
+        self.obstacle: Mismatch | None = None
+        self.needs_setup_call = False
         #: What the backward reads.
         self.saved_outputs: list[int] = []
         self.saved_parameters: list[Tensor] = []
-        #: True only if every pass drew: another thread may use the same generators.
-        self.draws_on_the_host = True
-        self.draws_random_numbers = False
+        self.is_compiled = False
+        self.draws_on_the_host = self.draws_random_numbers = False
         self.rng_plan: rng.Plan = []
         self._guard: ModuleGuard | None = None
 
-    def guard(self, moving: Sequence[Tensor], managed: bool) -> ModuleGuard:
+    def guard(self, moving: Sequence[Tensor]) -> ModuleGuard:
         """Return a guard of the module as it is now: one for all entries, while that holds."""
-        if self._guard is None or self._guard.mismatch() or self._guard.addresses.has_frozen():
-            snapshot = ModuleSnapshot(
-                self.module,
-                self.attributes,
-                foreign=self.foreign,
-                objects=self.signature.objects,
-                stored={held.place for held in self.stored},
-                moving=moving,
-                managed=managed,
-            )
-            self._guard = ModuleGuard(snapshot)
+        if self._guard is None or self._guard.mismatch() or self._guard.has_frozen():
+            source = Dependencies(self.module, self.usage, set(map(id, moving)), self.is_managed)
+            self._guard = ModuleGuard(ModuleSnapshot(source, self.foreign, self.signature.objects))
         return self._guard
+
+    def loaded_state(self) -> list[AttributePath]:
+        """Return the state that the forward reads, whether it or another one stores it."""
+        known = (
+            path
+            for module, names in self.usage.reads.items()
+            for path, how in attributes.state_of(module).items()
+            if how is not Store.APPEND and path not in self.stored and path.name in names
+        )
+        return [*self.carried, *known]
 
     def read_leaves(self) -> None:
         self.leaves = [t for t in (*self.module.parameters(), *self.foreign) if t.requires_grad]
-
-    def note(self, module: nn.Module) -> None:
-        """Remember how a module, ours or one that a function calls, looks before it first runs."""
-        if id(module) not in self.attributes:
-            objects = [constant.value for constant in self.signature.objects]
-            self.attributes = settings.snapshot(module, objects) | self.attributes
-            self.held = tensor_attributes.survey(module) | self.held
 
     def find_foreign(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], since: int) -> None:
         self.read_leaves()
@@ -80,13 +90,7 @@ class WarmupFindings:
 def leaves_behind(outputs: Sequence[Tensor], since: int = 0) -> Iterator[Tensor]:
     """Yield the leaves that the outputs' gradients reach through nodes numbered `since` or more."""
     yield from (output for output in outputs if output.requires_grad and output.is_leaf)
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen = {None}
-    while pending:
-        node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
+    for node in nodes_behind(outputs):
         if torch_private.is_accumulator(node):
             yield node.variable
         elif torch_private.node_number(node) < since:
@@ -94,4 +98,3 @@ def leaves_behind(outputs: Sequence[Tensor], since: int = 0) -> Iterator[Tensor]
                 f"It uses a tensor that was computed outside it ({node.name()}) and needs a"
                 " gradient. Pass that tensor as an argument, or compute it in the forward."
             )
-        pending += [following for following, _ in node.next_functions]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from .._core.options import Options
-from .._core.schedule import Step
+from .._core.schedule import Pass, Step
 from .._graphs.shared_buffers import SharedBuffers
 
 
@@ -46,3 +48,12 @@ class CapturePlan:
     owns_gradients: Callable[[Sequence[Tensor]], Sequence[bool]] = lambda p: [True] * len(p)
     staging: Mapping[nn.Module, ParameterStaging] = field(default_factory=dict)
     shared_buffers: SharedBuffers | None = None
+
+    @property
+    def picks_inputs(self) -> bool:
+        """Whether an output that is an argument is returned as such, and not through the graph."""
+        return not (self.is_scheduled or self.has_capture_hooks or self.options.keep_graph)
+
+    @functools.cached_property
+    def entries_of(self) -> Counter[nn.Module]:
+        return Counter(self.modules[step.layer] for step in self.steps if step.kind is Pass.FORWARD)

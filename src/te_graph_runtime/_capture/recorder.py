@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat import cuda, megatron, torch_private
-from .._core import memory, trees
-from .._graphs import chaining, rng
+from .._core import attributes, memory, trees
+from .._core.attributes import Store
+from .._graphs import chaining, outputs, rng
+from .._graphs.gradient_masks import GradientMasks
+from .._graphs.module_state import LoadedState, StoredState
 from .._graphs.packing import PackedGradients
 from .._graphs.records import CapturedBackward, CapturedGraph, CapturedLayer
+from .._tracing.attribute_state import AttributeState, Change
 from ..errors import CaptureError
-from . import tensor_attributes
 from .findings import WarmupFindings, leaves_behind
 from .plan import CapturePlan
 
 
 class LayerRecorder:
-    """Runs the passes of one entry under capture. Each leaves a new, fuller `record`."""
+    """Runs the passes of one entry under capture. Each leaves a new, fuller `record`.
+
+    It is built, and `prepare_backward` is called, outside the capture: what they allocate must lie
+    outside the pool.
+    """
 
     record: CapturedLayer
 
@@ -33,6 +41,10 @@ class LayerRecorder:
         self._flags, self._options = flags, plan.options
         #: Whether later graphs may be given the memory of the static outputs and gradients.
         self._is_weak = plan.options.reuses_buffers or plan.shared_buffers is not None
+        self._loaded = LoadedState(findings.loaded_state(), findings.required)
+        self._staging = plan.staging.get(findings.module)
+        self._guard = findings.guard(moving=self._staging.parameters if self._staging else ())
+        self._masks: GradientMasks | None = None
         #: The entry whose output is likely to be this one's input.
         self.feeder: LayerRecorder | None = None
         #: The addresses of the input gradients whose memory no other tensor uses.
@@ -42,24 +54,29 @@ class LayerRecorder:
         self,
         graph: CapturedGraph,
         run: Callable[[], Any],
-        inputs: Sequence[Tensor],
+        arguments: Sequence[Tensor],
         previous: LayerRecorder | None,
     ) -> Any:
         """`previous` is the entry whose forward was captured directly before."""
         plan, findings = self._plan, self._findings
-        input_copy = self._chain_forward(inputs, previous) if previous else None
+        input_copy = self._chain_forward(arguments, previous) if previous else None
+        inputs = self._inputs = [*arguments, *self._loaded.inputs]
         versions = list(map(torch_private.version_of, inputs))
-        with (
-            rng.RecomputeRng([]).captured(findings.draws_random_numbers),
-            tensor_attributes.written_back(findings.homes, findings.stored),
-        ):
-            result = run()
-        outputs = trees.flatten(result)[0]
-        template = trees.template("output", result)
-        _refuse_opaque_outputs(template, findings)
+        with rng.RecomputeRng([]).captured(findings.draws_random_numbers):
+            with self._collecting_state() as changes:
+                result = run()
+        picked = arguments if plan.picks_inputs else ()
+        layout = outputs.OutputLayout(result, picked, self._is_external)
+        _refuse_opaque_outputs(layout.template, findings)
+        roots = self._roots = outputs.roots_of(result, picked)
+        self._returned = set(map(id, trees.flatten(result)[0]))
+        mutated = [i for i, t in enumerate(inputs) if torch_private.version_of(t) != versions[i]]
+        unversioned = findings.written_inputs | findings.exposed_inputs
+        if findings.writes_state_in_place:
+            unversioned |= set(range(len(arguments), len(inputs)))
+        is_forward_only = plan.has_backward and not torch.is_grad_enabled()
 
-        self._inputs, self._leaves = inputs, findings.leaves
-        staging = plan.staging.get(findings.module)
+        self._leaves = findings.leaves
         self.record = CapturedLayer(
             name=self._name,
             module=findings.module,
@@ -70,60 +87,84 @@ class LayerRecorder:
             has_capture_hooks=plan.has_capture_hooks,
             shares_buffers=plan.shared_buffers is not None,
             signature=findings.signature,
-            module_guard=findings.guard(
-                moving=staging.parameters if staging else (),
-                managed=plan.is_scheduled or plan.has_capture_hooks,
-            ),
+            module_guard=self._guard,
             autocast=cuda.autocast_dtype(),
             device=torch.cuda.current_device(),
             forward=graph,
             inputs=[memory.static_alias(tensor, False, None) for tensor in inputs],
             input_copy=input_copy,
-            mutated_inputs=[
-                i for i, t in enumerate(inputs) if torch_private.version_of(t) != versions[i]
-            ],
-            outputs=tuple(memory.static_alias(o, self._is_weak, graph.cuda_graph) for o in outputs),
-            output_template=template,
+            mutated_inputs=mutated,
+            unversioned_inputs=sorted(unversioned.difference(mutated)),
+            loaded=self._loaded,
+            stored=self._stored(changes, graph),
+            outputs=tuple(self._keep(root, graph) for root in roots),
+            external_outputs={i for i, root in enumerate(roots) if self._is_external(root)},
+            layout=layout,
             differentiable=[
-                o.requires_grad if plan.has_backward else o.is_floating_point() for o in outputs
+                o.requires_grad if plan.has_backward else o.is_floating_point() for o in roots
             ],
-            saved_outputs=findings.saved_outputs,
+            saved_outputs=[index for index in findings.saved_outputs if index < len(roots)],
             saved_parameters=findings.saved_parameters[:1],
-            reach=_reach(inputs, outputs),
+            reach=_reach(inputs, roots),
             has_trainable_parameters=bool(self._leaves),
             draws_random_numbers=findings.draws_random_numbers,
             draws_on_the_host=findings.draws_on_the_host,
-            stage=staging.load if staging else None,
+            grad_mode=False if is_forward_only else findings.grad_mode,
+            obstacle=findings.obstacle,
+            needs_setup_call=findings.needs_setup_call,
+            operators=findings.operators if self._options.audits else (),
+            is_compiled=findings.is_compiled,
+            generators=list(findings.usage.generators.values()),
+            picks_inputs=plan.picks_inputs,
+            stage=self._staging.load if self._staging else None,
         )
         return result
+
+    def prepare_backward(self) -> None:
+        # The driver has gradient buffers for the outputs, but none for a base of several.
+        bases = (root for root in self._roots if id(root) not in self._returned)
+        self._buffers = {id(root): torch.empty_like(root) for root in bases if root.requires_grad}
+        if (count := sum(self.record.differentiable)) > 1:
+            self._masks = GradientMasks(count)
 
     def backward(
         self,
         graph: CapturedGraph,
         recompute_rng: rng.RecomputeRng,
-        run: Callable[[Sequence[Tensor]], None],
-        grad_outputs: Sequence[Tensor],
+        run: Callable[[Sequence[Tensor], Sequence[Tensor]], None],
+        buffers: dict[int, Tensor],
         previous: LayerRecorder | None,
     ) -> None:
-        """`previous` is the entry whose backward was captured directly before."""
-        options = self._options
-        if buffers := self._plan.shared_buffers:
-            keys = ((self._entry, "grad", index) for index in range(len(grad_outputs)))
-            grad_outputs = list(map(buffers.take, keys, grad_outputs))
-        given = iter(grad_outputs)
-        aligned = [next(given) if flows else None for flows in self.record.differentiable]
+        """`buffers` has a static gradient by the id of an output. `previous` is the entry whose
+        backward was captured directly before."""
+        options, roots = self._options, self._roots
+        buffers |= self._buffers
+        del self._roots, self._buffers
+        aligned = [self._grad_buffer(index, root, buffers) for index, root in enumerate(roots)]
         grad_copy, shared_grad = self._chain_backward(aligned, previous)
         for leaf in self._leaves:
             leaf.grad = None
-        with recompute_rng.captured(self._findings.draws_random_numbers):
-            run([grad for grad in aligned if grad is not None])
+        roots = [root for root in roots if root.requires_grad]
+        with (
+            recompute_rng.captured(self._findings.draws_random_numbers),
+            self._masks.applied(roots) if self._masks else contextlib.nullcontext(),
+            self._collecting_state() as changes,
+        ):
+            run(roots, [grad for grad in aligned if grad is not None])
+        for path, *_ in changes:
+            if path in self._findings.carried:
+                raise CaptureError(
+                    f"Its backward assigns `{path.name}` again, as a checkpoint's recomputation"
+                    " does. Update that state outside the checkpointed function."
+                )
 
         def keep(tensor: Any) -> Tensor:
-            return memory.static_alias(tensor.grad, self._is_weak, graph.cuda_graph)
+            return self._keep(tensor.grad, graph)
 
         owned, aliased = self._by_ownership()
         # Gradients that are copied out right after each replay need no memory of their own.
-        is_lasting = (options.direct_param_grads or options.keep_graph) and not self._is_weak
+        lends = options.direct_param_grads and self._plan.entries_of[self.record.module] == 1
+        is_lasting = (lends or options.keep_graph) and not self._is_weak
         packed = PackedGradients(
             [leaf.grad for leaf in owned],
             lambda chunk: memory.static_alias(chunk, not is_lasting, graph.cuda_graph),
@@ -147,8 +188,47 @@ class LayerRecorder:
             recompute_rng=recompute_rng,
             grad_copy=grad_copy,
             shared_grad=shared_grad,
+            masks=self._masks,
+            stored=self._stored(changes, graph),
+            is_lasting=is_lasting,
         )
         self.record = dataclasses.replace(self.record, backward=backward)
+
+    @contextlib.contextmanager
+    def _collecting_state(self) -> Iterator[list[Change]]:
+        """Yield a list of what the block stores on modules. They get back what they had."""
+        findings = self._findings
+        changes: list[Change] = []
+        with self._guard.forgetting_changes(), self._loaded.installed():
+            states = [AttributeState(m, findings.is_deep) for m in findings.usage.reads]
+            try:
+                yield changes
+            finally:
+                for state in states:
+                    changes += (own := list(state.changes()))
+                    state.restore({path.name for path, how, *_ in own if how is not Store.DATA})
+        for change in changes:
+            attributes.declare_state(change.path, change.how)
+
+    def _stored(self, changes: Sequence[Change], graph: CapturedGraph) -> StoredState:
+        return StoredState(changes, lambda tensor: self._keep(tensor, graph), self._is_external)
+
+    def _keep(self, tensor: Tensor, graph: CapturedGraph) -> Tensor:
+        is_weak = self._is_weak and tensor.device.type == cuda.TYPE
+        return memory.static_alias(
+            tensor, is_weak and not self._is_external(tensor), graph.cuda_graph
+        )
+
+    def _is_external(self, tensor: Tensor) -> bool:
+        storages = memory.storages_of([tensor])
+        return any(storage in self._findings.usage.memory for storage in storages)
+
+    def _grad_buffer(self, index: int, root: Tensor, buffers: dict[int, Tensor]) -> Tensor | None:
+        if not root.requires_grad:
+            return None
+        if shared := self._plan.shared_buffers:
+            return shared.take((self._entry, "grad", index), buffers[id(root)])
+        return buffers[id(root)]
 
     def _by_ownership(self) -> tuple[list[Any], list[Any]]:
         """Split the leaves with a gradient into those whose caller will own it, and the rest."""
@@ -201,11 +281,11 @@ def _refuse_opaque_outputs(template: trees.Template, findings: WarmupFindings) -
             )
 
 
-def _reach(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[frozenset[int]]:
-    if sum(output.requires_grad for output in outputs) < 2:
+def _reach(inputs: Sequence[Tensor], roots: Sequence[Tensor]) -> list[frozenset[int]]:
+    if sum(output.requires_grad for output in roots) < 2:
         return []
     indices = {id(tensor): index for index, tensor in enumerate(inputs)}
     return [
         frozenset(indices.get(id(leaf), id(leaf)) for leaf in leaves_behind([output]))
-        for output in outputs
+        for output in roots
     ]

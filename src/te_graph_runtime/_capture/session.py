@@ -34,11 +34,12 @@ from .._graphs.pool import Pool
 from .._graphs.records import CapturedGraph, CapturedLayer
 from .._graphs.rng import RecomputeRng
 from . import diagnosis
+from .exploration import Exploration
 from .findings import WarmupFindings
 from .plan import CapturePlan
 from .progress import Progress
 from .recorder import LayerRecorder
-from .state_restorer import StateRestorer, main_grads_kept
+from .state_restorer import NoRestorer, StateRestorer, main_grads_kept
 from .warmup_pass import WarmupPass
 
 
@@ -51,11 +52,12 @@ class Phase(enum.IntEnum):
 
 
 class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
-    """Hands each warm-up pass to a `WarmupPass`, and each captured one to a `LayerRecorder`."""
+    """Explores each layer, then hands each warm-up pass to a `WarmupPass` and each captured one to
+    a `LayerRecorder`."""
 
     def __init__(self, plan: CapturePlan, restorer: StateRestorer | None = None) -> None:
         """`restorer` is shown all that the passes may change, to put it back afterwards."""
-        self.plan, self.phase, self._restorer = plan, Phase.WARMUP, restorer
+        self.plan, self.phase, self._restorer = plan, Phase.WARMUP, restorer or NoRestorer()
         self.stream = plan.options.capture_stream or cuda.shared_stream(torch.cuda.current_device())
         cuda.reserve_blas_workspaces(self.stream)
         self._names = arguments.names_of(plan.modules)
@@ -73,7 +75,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         """Let go of every tensor and graph, even if a traceback keeps the session alive."""
         self.phase = Phase.FINISHED
         self._progress.close()
-        for table in (self._warmup_passes, self._recorders, self.graphs):
+        for table in (self._findings, self._warmup_passes, self._recorders, self.graphs):
             table.clear()
 
     def representatives(self) -> list[int]:
@@ -86,7 +88,9 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         """Make `forward` or `backward` run this pass eagerly."""
         self._advance(Phase.WARMUP)
         self._progress.show("warming up, layer", step.layer + 1, len(self.plan.modules))
-        may_accumulate = self._restorer and step.kind is not Pass.FORWARD
+        if not (self.plan.has_capture_hooks or self._findings[step.entry].is_explored):
+            self._explore_all()
+        may_accumulate = type(self._restorer) is not NoRestorer and step.kind is not Pass.FORWARD
         leaves = self._findings[step.entry].leaves if may_accumulate else ()
         with self._running(step, f"warm-up {step.kind}"), main_grads_kept(leaves):
             yield
@@ -105,12 +109,17 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
                 yield
             return
         self._progress.show("capturing, forward", len(self._recorders), len(self.plan.args))
-        self._rng = RecomputeRng(self._findings[step.entry].rng_plan if is_backward else [])
-        options, generators = self.plan.options, [*generators, *self._rng.spares]
-        graph = torch.cuda.CUDAGraph(options.keep_graph)
+        findings, options = self._findings[step.entry], self.plan.options
+        with torch.cuda.stream(self.stream):
+            self._prepare(step, findings)
+        self._rng = RecomputeRng(findings.rng_plan if is_backward else [])
+        generators = [*generators, *findings.usage.generators.values(), *self._rng.spares]
+        graph = cuda.new_graph(options.keep_graph)
         self._previous = next(reversed(self.graphs), None)
         launch = torch_private.launcher(graph)
-        self.graphs[step] = CapturedGraph(graph, launch, pool, pool.next_index())
+        self.graphs[step] = CapturedGraph(
+            graph, launch, pool, pool.add(graph, self.stream.cuda_stream)
+        )
         mode = options.capture_error_mode
         try:
             with self._running(step, f"{step.kind} capture"):
@@ -128,37 +137,36 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         findings, module = self._findings[step.entry], self.plan.modules[step.layer]
         run = functools.partial(self.plan.call, module, *args, **kwargs)
         inputs = findings.signature.tensors(args, kwargs, [])
-        if self.plan.has_capture_hooks:  # They may have put other parameters in place.
-            findings.read_leaves()
-            if self._restorer:
-                self._restorer.shield(module)
-        if self.phase is Phase.WARMUP:
-            warmup = WarmupPass(findings, self._restorer)
-            if self.plan.has_backward:
-                self._warmup_passes[step.entry] = warmup
-            return warmup.forward(run, inputs, (args, kwargs))
-        name, flags = self._names[step.layer], self._copy_flags[step.entry]
-        recorder = LayerRecorder(self.plan, name, step.entry, findings, flags)
-        self._recorders[step.entry] = recorder
-        return recorder.forward(self.graphs[step], run, inputs, self._neighbour(step))
+        if self.phase is not Phase.WARMUP:
+            recorder = self._recorders[step.entry]
+            return recorder.forward(self.graphs[step], run, inputs, self._neighbour(step))
+        if not findings.is_explored:  # It needs what the capture-time hooks have just done.
+            for explore in self._exploration(findings).passes:
+                explore()
+        self._follow_hooks(findings)
+        warmup = WarmupPass(findings, self._restorer)
+        if self.plan.has_backward:
+            self._warmup_passes[step.entry] = warmup
+        return warmup.forward(run, inputs, self.plan.picks_inputs)
 
     def backward(
         self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], retain_graph: bool = False
     ) -> None:
         """Run the backward of the pass that is under way, for the outputs that need a gradient."""
 
-        def run(grads: Sequence[Tensor] = gradients) -> None:
+        def run(roots: Sequence[Tensor] = outputs, grads: Sequence[Tensor] = gradients) -> None:
             # A training loop runs its backward outside autocast, whatever surrounds the capture.
             with torch.autocast(cuda.TYPE, enabled=False):
-                torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
+                torch.autograd.backward(roots, grads, retain_graph=retain_graph)
 
         step = self._current()
         if self.phase is Phase.WARMUP:
             if (warmup := self._warmup_passes.pop(step.entry, None)) and outputs:
                 warmup.backward(run)
         elif graph := self.graphs.get(step):
+            buffers = dict(zip(map(id, outputs), gradients, strict=True))
             recorder = self._recorders[step.entry]
-            recorder.backward(graph, self._rng, run, gradients, self._neighbour(step))
+            recorder.backward(graph, self._rng, run, buffers, self._neighbour(step))
 
     def differentiated(self, entry: int) -> set[int]:
         """Return the ids of the parameters that an entry's backward gives a gradient."""
@@ -173,6 +181,35 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         logger.info("Captured %d graphs of %s in %.2f s.", len(self.graphs), subject, seconds)
         records = [self._recorders[entry].record for entry in sorted(self._recorders)]
         return [dataclasses.replace(r, last_index=r.forward.pool.last_index) for r in records]
+
+    def _explore_all(self) -> None:
+        """Take the layers in turn for each pass, since one may read what another stores."""
+        steps = {self._findings[s.entry]: s for s in self.plan.steps if s.kind is Pass.FORWARD}
+        explorations = [self._exploration(findings).passes for findings in steps]
+        for passes in zip(*explorations, strict=True):
+            for step, explore in zip(steps.values(), passes, strict=True):
+                with self._running(step, f"warm-up {step.kind}"):
+                    explore()
+
+    def _exploration(self, findings: WarmupFindings) -> Exploration:
+        run = functools.partial(self.plan.call, findings.module)
+        call = self.plan.args[findings.entry], self.plan.kwargs[findings.entry]
+        return Exploration(findings, self._restorer, run, call)
+
+    def _follow_hooks(self, findings: WarmupFindings) -> None:
+        if self.plan.has_capture_hooks:  # They may have put other parameters in place.
+            findings.read_leaves()
+            self._restorer.shield(findings.module)
+
+    def _prepare(self, step: Step, findings: WarmupFindings) -> None:
+        if step.kind is Pass.FORWARD:
+            self._follow_hooks(findings)
+            name, flags = self._names[step.layer], self._copy_flags[step.entry]
+            self._recorders[step.entry] = LayerRecorder(
+                self.plan, name, step.entry, findings, flags
+            )
+        elif step.kind is Pass.BACKWARD:
+            self._recorders[step.entry].prepare_backward()
 
     def _advance(self, phase: Phase) -> None:
         if phase < self.phase or self.phase is Phase.FINISHED:
@@ -207,6 +244,7 @@ def _blank_findings(plan: CapturePlan) -> dict[int, WarmupFindings]:
     for entry, layer in {step.entry: step.layer for step in plan.steps}.items():
         call = plan.args[entry], plan.kwargs[entry]
         signature = Signature(parameters[layer], *call, plan.options.caches_weights)
-        blank = WarmupFindings(plan.modules[layer], signature, entry)
+        managed = plan.is_scheduled or plan.has_capture_hooks
+        blank = WarmupFindings(plan.modules[layer], signature, entry, managed)
         findings[entry] = shared.setdefault((layer, signature.key), blank)
     return findings

@@ -3,67 +3,126 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, MutableMapping, MutableSet
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from .._compat import cuda, megatron, te, torch_private
+from .._compat import cuda, megatron, modes, te, torch_private
 from .._core import memory
-from . import tensor_attributes
-
-#: How much of a module's parameters is copied to see whether its forward writes to them.
-PARAMETER_BUDGET_BYTES = 256 << 20
+from .._guards import quantization
+from .._tracing import generators
+from .._tracing.attribute_state import AttributeState
+from .._tracing.memory_trace import MemoryTrace
 
 
 class StateRestorer(contextlib.ExitStack):
-    """Shields whatever it is shown, and puts it all back on exit. No address changes."""
+    """Saves what passes are about to change, and puts it back on exit. No address changes.
+
+    Memory and generators are always restored, apart from memory that is marked as `set_up`. Python
+    attributes are restored only on request, since most that a pass changes are caches.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._seen: dict[int, object] = {}
-        self._after_first_pass: dict[
-            tensor_attributes.AttributeKey, tensor_attributes.TensorAttribute | None
-        ] = {}
+        self._initial: dict[nn.Module, AttributeState] = {}
+        self._rewound: dict[nn.Module, set[str]] = {}
+        self._values: MutableMapping[UntypedStorage, dict[Any, Tensor]]
+        self._values = weakref.WeakKeyDictionary()
+        self._written: MutableSet[UntypedStorage] = weakref.WeakSet()
+        #: Memory that a module's first call writes, and memory that later ones write too.
+        self.set_up: MutableSet[UntypedStorage] = weakref.WeakSet()
+        self.recurrent: MutableSet[UntypedStorage] = weakref.WeakSet()
+        #: The generators on the host that a pass may draw from without torch seeing it.
+        self.host_generators: list[Any] = []
 
     def __enter__(self) -> StateRestorer:
         super().__enter__()
         torch.clear_autocast_cache()  # It holds weak references, which forbid a swap.
         self.callback(torch.set_rng_state, torch.get_rng_state())
+        self._keep_host_generators(generators.on_the_host())
+        if cuda.available():
+            for generator in (cuda.default_generator(), *te.get_all_rng_states().values()):
+                self._keep_generator(generator)
         self.enter_context(te.private_weight_flag())
         return self
 
     def __exit__(self, *error: Any) -> None:
         try:
+            if error[0] is not None:
+                self.set_up.clear()
+                self.rewind_touched(self._initial)
             if cuda.available():
                 torch.cuda.synchronize()  # Warm-up ran on another stream than the restoring will.
+            self._restore()
         finally:
+            torch.clear_autocast_cache()
+            self._initial.clear()
             super().__exit__(*error)
 
+    def memory_trace(self, saves: bool = True) -> MemoryTrace:
+        """Return a trace under which all that a pass writes to or draws from is saved first."""
+
+        def before_write(tensor: Tensor) -> None:
+            self._written.add(tensor.untyped_storage())
+            if saves:
+                self._keep_values(tensor)
+
+        return MemoryTrace(before_write, self._keep_generator)
+
+    def meet(self, module: nn.Module, is_deep: bool = True) -> None:
+        """Save one module's attributes, and its buffers: an extension may write to them unseen."""
+        if module in self._initial:
+            return
+        state = self._initial[module] = AttributeState(module, is_deep)
+        for tensor in state.tensors().values():
+            is_data = not (tensor.requires_grad or nn.parameter.is_lazy(tensor))
+            for part in memory.parts(tensor) if is_data else ():
+                self._keep_values(part)
+        self._keep_host_generators(generators.on_the_host(vars(module).values()))
+        self.enter_context(quantization.scales_kept(module))
+
+    def saved_tensors(self) -> list[Tensor]:
+        """Return aliases of all the memory that is saved, oldest first."""
+        return [
+            values.new_empty(0).set_(storage, offset, shape, strides)  # type: ignore[call-overload]
+            for storage, saved in list(self._values.items())
+            for (_, _, offset, strides, shape), values in saved.items()
+        ]
+
+    def keep(self, tensors: Iterable[Tensor], sources: Iterable[torch.Generator]) -> None:
+        """Save what a graph is about to change, which no trace can see."""
+        for tensor in tensors:
+            self._keep_values(tensor)
+        for generator in sources:
+            self._keep_generator(generator)
+
+    def rewind(self, module: nn.Module, names: Iterable[str] | None = None) -> None:
+        """Have these attributes of a module restored; by default, all that have changed so far."""
+        if (state := self._initial.get(module)) is None:
+            return
+        if names is None:
+            names = state.reassigned() | {change.path.name for change in state.changes()}
+        self._rewound.setdefault(module, set()).update(names)
+
+    def rewind_touched(self, modules: Iterable[nn.Module]) -> None:
+        """Have the modules whose tensors have changed forget everything, set-up included."""
+        for module in modules:
+            if any(self._initial[module].changes()) or self._written & own_storages(module):
+                self.rewind(module)
+
     def shield(self, module: nn.Module) -> None:
+        """Keep backward passes from the gradients, hooks and queues of a module's tree."""
         for child in filter(self._is_new, module.modules()):
             if hooks := te.wgrad_hooks(child):
                 self.callback(hooks.extend, hooks[:])
                 hooks.clear()
             if (queue := te.wgrad_queue(child)) is not None:
                 self.callback(_shorten, queue, queue.qsize())
-        self.shield_buffers(module)
         self.shield_leaves(module.parameters())
-
-    def shield_buffers(self, module: nn.Module) -> None:
-        """Shield buffers and tensor attributes. One that was None and is now a cache stays so."""
-        for place, held in tensor_attributes.survey(module).items():
-            if place not in self._after_first_pass and not held.tensor.requires_grad:
-                self._after_first_pass[place] = None
-                is_expanded = memory.is_plain(held.memory) and _overlaps(held.memory)
-                values = None if is_expanded else held.memory.clone()
-                flags = {
-                    k: v for k, v in vars(held.module).items() if isinstance(v, (int, type(None)))
-                }
-                self.push(functools.partial(self._restore_held, held, values, flags))
 
     def shield_leaves(self, leaves: Iterable[Tensor]) -> None:
         """Give each leaf a blank autograd state over the same memory.
@@ -73,53 +132,71 @@ class StateRestorer(contextlib.ExitStack):
         must not touch. The Python object stays, so references and attributes keep working.
         """
         for leaf in leaves:
-            if leaf.requires_grad and self._is_new(leaf):
-                parked = (leaf.data if memory.is_plain(leaf) else leaf.detach()).requires_grad_()
+            if leaf.requires_grad and not nn.parameter.is_lazy(leaf) and self._is_new(leaf):
+                parked: Any = leaf.data if memory.is_plain(leaf) else leaf.detach()
+                parked.requires_grad_()
+                if getattr(leaf, "grad_dtype", leaf.dtype) != leaf.dtype:
+                    parked.grad_dtype = leaf.grad_dtype  # type: ignore[attr-defined]
                 torch_private.swap_contents(leaf, parked)
                 self.callback(_unpark, leaf, parked, torch_private.tensor_hooks_of(leaf))
 
-    @contextlib.contextmanager
-    def first_pass(self, module: nn.Module) -> Iterator[None]:
-        """Watch a module's first forward for parameters that it writes to, and one-time set-up."""
-        by_size = sorted((p.data for p in module.parameters() if memory.is_plain(p)), key=_size)
-        totals = itertools.accumulate(map(_size, by_size))
-        chosen = [p for p, n in zip(by_size, totals, strict=True) if n <= PARAMETER_BUDGET_BYTES]
-        copies = [parameter.clone() for parameter in chosen]
-        yield
-        for parameter, copy in zip(chosen, copies, strict=True):
-            if not torch.equal(parameter, copy):
-                self.callback(parameter.copy_, copy)
-        for place, held in tensor_attributes.survey(module).items():
-            if self._after_first_pass.get(place, held) is None:
-                self._after_first_pass[place] = held
+    def _keep_values(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage.nbytes() and tensor.numel() and not memory.is_expanded(tensor):
+            saved = self._values.setdefault(storage, {})
+            place = storage.nbytes(), tensor.dtype, tensor.storage_offset(), tensor.stride()
+            if (key := (*place, tensor.shape)) not in saved:
+                saved[key] = tensor.detach().clone()
 
-    def _restore_held(
-        self,
-        held: tensor_attributes.TensorAttribute,
-        values: Tensor | None,
-        flags: dict[str, Any],
-        failure: Any,
-        *_: Any,
-    ) -> None:
-        first = self._after_first_pass[held.place]
-        if first is None or failure is not None:
-            # It cannot be told from one-time set-up, so the module must forget that too.
-            if held.was_touched():
-                vars(held.module).update(flags)
-        elif held.was_touched() and not first.was_touched():
-            return  # Only the first pass wrote to it: the module remembers that it is set up.
-        elif held.was_assigned() and not held.fits():
-            return  # It is only stored there, and follows the replays.
-        held.put_back()
-        if values is not None and values.shape == held.memory.shape:
-            with torch.inference_mode(held.memory.is_inference()):
-                held.memory.copy_(values)
+    def _keep_generator(self, generator: Any) -> None:
+        key = modes.generator_id(generator) if isinstance(generator, torch.Generator) else None
+        if self._is_new(generator, key):
+            self.callback(generators.rewinder(generator))
 
-    def _is_new(self, item: object) -> bool:
-        if id(item) in self._seen:
+    def _keep_host_generators(self, found: Iterable[Any]) -> None:
+        for generator in found:
+            if not any(generator is known for known in self.host_generators):
+                self.host_generators.append(generator)
+                self._keep_generator(generator)
+
+    def _restore(self) -> None:
+        for module, names in self._rewound.items():
+            self._initial[module].restore(names)
+        for storage, saved in list(self._values.items()):
+            if storage in self.recurrent or storage not in self.set_up:
+                for (size, _, offset, strides, shape), values in reversed(saved.items()):
+                    if storage.nbytes() == size:  # FSDP frees memory by resizing it.
+                        empty = values.new_empty(0)
+                        empty.set_(storage, offset, shape, strides).copy_(values)  # type: ignore[call-overload]
+        if cuda.available():
+            torch.cuda.synchronize()
+        self._values.clear()
+
+    def _is_new(self, item: object, key: int | None = None) -> bool:
+        if (key := key or id(item)) in self._seen:
             return False
-        self._seen[id(item)] = item
+        self._seen[key] = item
         return True
+
+
+class NoRestorer(StateRestorer):
+    """For a series without the ``no_trace`` patch: nothing is hidden, as nothing is put back."""
+
+    def shield(self, module: nn.Module) -> None:
+        pass
+
+    def shield_leaves(self, leaves: Iterable[Tensor]) -> None:
+        pass
+
+    def meet(self, module: nn.Module, is_deep: bool = True) -> None:
+        pass
+
+
+def own_storages(module: nn.Module) -> set[UntypedStorage]:
+    """Return the memory of the tensors that a module itself holds."""
+    values = *module.parameters(False), *module.buffers(False), *vars(module).values()
+    tensors = (value for value in values if isinstance(value, Tensor))
+    return memory.storages_of(t for t in tensors if not nn.parameter.is_lazy(t))
 
 
 @contextlib.contextmanager
@@ -132,16 +209,6 @@ def main_grads_kept(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for grad, copy in zip(grads, copies, strict=True):
             grad.data.copy_(copy)
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.nbytes
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    return any(
-        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
 
 
 def _shorten(queue: Any, length: int) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,22 +22,65 @@ is_capturing = torch_private.stream_is_capturing if available() else bool
 
 # torch's pinned-memory allocator keeps a pointer to a graph whose capture CUDA aborted.
 _aborted: list[torch.cuda.CUDAGraph] = []
+# Graphs that were collected during a capture. They go with the next that is made or freed.
+_undestroyed: list[torch.cuda.CUDAGraph] = []
 
 
 def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype(TYPE) if is_autocast_enabled() else None
 
 
-def generator() -> torch.Generator:
-    return torch.cuda.default_generators[torch.cuda.current_device()]
+def default_generator() -> torch.Generator:
+    device = torch.cuda.current_device()  # This fills the list.
+    return torch.cuda.default_generators[device]
 
 
-@contextlib.contextmanager
-def generators_kept(others: Iterable[torch.Generator]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for each in (torch.cuda.default_generators[torch.cuda.current_device()], *others):
-            stack.callback(each.set_state, each.get_state())
-        yield
+#: The same, where its offset is needed.
+generator = default_generator
+
+
+def backend_switches() -> dict[str, Any]:
+    """Return the global settings by which torch picks kernels whose numbers differ."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    # Since torch 2.9, reading allow_tf32 raises once fp32_precision has been set.
+    is_new = hasattr(cudnn, "conv")
+    return {
+        "TF32 matmul": matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32,
+        "TF32 cuDNN": cudnn.conv.fp32_precision == "tf32" if is_new else cudnn.allow_tf32,
+        "reduced fp16 reduction": matmul.allow_fp16_reduced_precision_reduction,
+        "reduced bf16 reduction": matmul.allow_bf16_reduced_precision_reduction,
+        "cuDNN": cudnn.enabled,
+        "deterministic": cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
+        "flash attention": backends.cuda.flash_sdp_enabled(),
+        "efficient attention": backends.cuda.mem_efficient_sdp_enabled(),
+        "cuDNN attention": backends.cuda.cudnn_sdp_enabled(),
+    }
+
+
+def allocator_backend() -> str:
+    return torch.cuda.get_allocator_backend() if torch.cuda.is_available() else "native"
+
+
+def new_graph(keep_graph: bool) -> torch.cuda.CUDAGraph:
+    _undestroyed.clear()
+    return _graph_type()(keep_graph)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _graph_type() -> type:
+    class Graph(torch.cuda.CUDAGraph):
+        """Outlives a capture in which it is collected, which its destructor would invalidate."""
+
+        def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+            if not finalizing():
+                if is_capturing():
+                    _undestroyed.append(self)
+                    return
+                _undestroyed.clear()
+            getattr(super(), "__del__", bool)()
+
+    return Graph
 
 
 def pool_sizes() -> Counter[Any]:

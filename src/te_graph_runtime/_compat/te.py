@@ -158,21 +158,71 @@ def wgrad_queue(module: nn.Module) -> Any:
     return getattr(vars(module).get("wgrad_store"), "context", None)
 
 
-def ran_with_delayed_scaling(module: nn.Module) -> bool:
+def own_delayed_recipe(module: nn.Module) -> Any:
+    """Return the ``DelayedScaling`` under which a module last ran, if it did."""
     attributes = vars(module)
-    return bool(attributes.get("fp8")) and isinstance(
-        attributes["fp8_meta"]["recipe"], DelayedScaling
-    )
+    recipe = attributes["fp8_meta"]["recipe"] if attributes.get("fp8") else None
+    return recipe if isinstance(recipe, DelayedScaling) else None
+
+
+def register_own_scales(module: nn.Module) -> None:
+    """Have TE update the delayed scales that attention keeps under another kind of recipe."""
+    manager, meta = FP8GlobalStateManager, vars(module)["fp8_meta"]
+    recipe, meta["fp8_group"] = meta["recipe"], manager.get_fp8_group()
+    key = manager.get_unique_autocast_key(recipe, meta["fp8_group"])
+    _state().autocast_arguments[key] = recipe, meta["fp8_group"]
+    manager.add_fp8_tensors_to_global_buffer(meta)
+
+
+@contextlib.contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """Keep the modules that run from updating global scales or using up the turn to do so."""
+    name = "IS_FIRST_FP8_MODULE" if _state() is FP8GlobalStateManager else "is_first_fp8_module"
+    with contextlib.ExitStack() as stack:
+        if AVAILABLE:
+            stack.callback(setattr, _state(), name, getattr(_state(), name))
+        stack.callback(set_capture_end)
+        set_capture_start()
+        yield
+
+
+@contextlib.contextmanager
+def recompute_stash_kept() -> Iterator[None]:
+    """Drop the scales that TE's checkpoint sets aside in forwards that no backward follows."""
+
+    def stashes() -> list[Any]:
+        return getattr(_state(), "fp8_tensors_recompute_buffer", [])
+
+    lengths = dict(enumerate(map(len, stashes())))
+    try:
+        yield
+    finally:
+        for index, stash in enumerate(stashes()):
+            while len(stash) > lengths.get(index, 0):
+                stash.pop()
 
 
 def scaling_tables(module: nn.Module) -> Iterator[tuple[Any, str]]:
     """Yield each (table, key) on the way to a module's delayed-scaling tensors."""
-    metas = [vars(module).get("fp8_meta")]
-    if operation_metas := vars(module).get("_fp8_metas"):
-        yield vars(module), "_fp8_metas"
-        metas += operation_metas.values()
+    metas = [vars(module).get("fp8_meta"), *(vars(module).get("_fp8_metas") or {}).values()]
     for meta in filter(None, metas):
         for key in ("scaling_fwd", "scaling_bwd"):
-            if hasattr(meta.get(key), AMAX_HISTORY):
+            if getattr(meta.get(key), AMAX_HISTORY, None) is not None:
+                if meta is not metas[0]:
+                    yield vars(module), "_fp8_metas"
                 yield meta, key
-                yield vars(meta[key]), AMAX_HISTORY
+                # A CustomRecipe's state has the delayed scaling, if any, inside it.
+                yield vars(vars(meta[key]).get("_ds_state", meta[key])), AMAX_HISTORY
+
+
+def weight_cache(module: nn.Module) -> dict[str, Any]:
+    """Return the live table of the quantized weights that a module reuses across microbatches."""
+    return vars(module).get("_fp8_workspaces", {})  # type: ignore[no-any-return]
+
+
+def quantizer_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Return the scratch tensors of a module's quantizers, which go when its recipe changes."""
+    tables = (vars(module).get(name) or {} for name in ("quantizers", "_quantizers"))
+    quantizers = (each for table in tables for group in table.values() for each in group or ())
+    values = (value for each in quantizers for value in getattr(each, "__dict__", {}).values())
+    return [value for value in values if isinstance(value, torch.Tensor)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ version_of = operator.attrgetter("_version")
 tensor_hooks_of = operator.attrgetter("_backward_hooks")
 accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
 
-#: The attributes that torch itself keeps on every module, or on a compiled one.
-MODULE_BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
+#: The attributes in which a module keeps its parameters, buffers and children.
+REGISTRIES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+#: The others that torch keeps on every module, or on a compiled one, for hooks and the like.
+MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *REGISTRIES}
 #: -1 unless a backward pass is running on this thread.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -36,12 +39,15 @@ saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_defa
 #: Views made inside this context are plain aliases, which take half as long to create.
 untracked_views: Any = getattr(_C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
 dict_version: Any = getattr(getattr(_C._dynamo, "guards", None), "dict_version", None)
+_TensorGuards: Any = getattr(getattr(_C._dynamo, "guards", None), "TensorGuards", None)
 addresses_equal: Any = getattr(_C, "_tensors_data_ptrs_at_indices_equal", None)
 
 # CPU builds lack these two.
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", None)  # type: ignore[assignment]
 
+# Layers that are alike share one, which then stays in the processor's cache. It holds no tensor.
+_layout_guards: dict[Any, Any] = {}
 _profiler: Any = torch.autograd.profiler
 
 
@@ -68,6 +74,28 @@ def hooks_registered() -> int:
 
 def is_accumulator(node: Any) -> bool:
     return bool(node.name() == "torch::autograd::AccumulateGrad")
+
+
+def is_builtin_node(node: Any) -> bool:
+    """Say whether a node is one of torch's own derivatives, and not a custom function's."""
+    return hasattr(_C._functions, type(node).__name__)
+
+
+def function_home(node: Any) -> str | None:
+    """Return the module that defines a node's ``autograd.Function``, if it has one."""
+    function = getattr(type(node), "_forward_cls", None)
+    return None if function is None else str(function.__module__)
+
+
+def is_compiled_node(node: Any) -> bool:
+    return (function_home(node) or "").startswith("torch._functorch")
+
+
+def is_flattened_by_fsdp(module: nn.Module) -> bool:
+    """Say whether a module is, or lies in, a unit of ``FullyShardedDataParallel``."""
+    return "_flat_param" in module._parameters or any(
+        getattr(value, "_fsdp_flattened", False) for value in (module, *module._parameters.values())
+    )
 
 
 def node_number(node: Any) -> int:
@@ -102,10 +130,18 @@ def checkpoint_frame(pack_hook: Any) -> tuple[Any, bool] | None:
     return cells["target_frame_ref"].cell_contents(), True
 
 
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        while (hooks := saved_tensor_hooks(True)) is not None:
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def reference_count(tensor: Tensor) -> int:
     """Count what holds a tensor's memory. It falls when autograd frees a saved alias."""
-    base = tensor if tensor._base is None else tensor._base
-    return int(storage_users(tensor) + tensor._use_count() + base._use_count())  # type: ignore[attr-defined]
+    return int(storage_users(tensor) + tensor._use_count() + base_of(tensor)._use_count())  # type: ignore[attr-defined]
 
 
 def storage_users(tensor: Tensor) -> int:
@@ -113,11 +149,21 @@ def storage_users(tensor: Tensor) -> int:
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1  # Less its wrapper.
 
 
-def unowned_storage(tensor: Tensor) -> torch.UntypedStorage:
-    storage = tensor.untyped_storage()
-    return _C._construct_storage_from_data_pointer(  # type: ignore[no-any-return]
-        storage.data_ptr(), tensor.device, storage.nbytes()
-    )
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Return a quick function that says True only if these distinct tensors still have their
+    dtypes, shapes, strides and `requires_grad`. It may also say False under another autocast."""
+    if _TensorGuards is None:
+        return bool
+    key = tuple((t.dtype, t.shape, t.stride(), t.requires_grad) for t in tensors)
+    if (guards := _layout_guards.get(key)) is None or not guards.check(*tensors):
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        _layout_guards[key] = guards
+    return functools.partial(guards.check, *tensors)
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .._enums import StrEnum
@@ -21,9 +22,18 @@ _REMEDIES = {
     ),
     Cause.REQUIRES_GRAD: "Give the sample requires_grad=True",
     Cause.SHAPE: "Pad to the captured shape, or capture one graph per shape with graph_layers",
+    Cause.GRAD_MODE: "To graph both grad modes, use graph_layers with a run in each",
+    Cause.NO_GRAPH: "Capture it in the mode in which it runs",
+    Cause.SETUP: "Give its state a tensor of the full size before the first call",
     Cause.NO_CUDA: 'Move it to a CUDA device, or pass on_fallback="silent"',
     Cause.HOST_RANDOM: "Draw them on the GPU, or outside the module",
     Cause.TE_IMPORT: "Repair or uninstall Transformer Engine",
+    Cause.ALLOCATOR: "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
+    Cause.TRANSFORM: "Make such calls inside `disabled()` to silence this",
+    Cause.DISABLED: "Call the module itself instead",
+    Cause.SIDE_EFFECT: "Move that out of the forward, or keep it in a tensor on the GPU",
+    Cause.AUDIT: "Keep what changes in a GPU tensor that you update in place, or capture again",
+    Cause.TENSOR: "Keep it on the GPU and update it in place, or capture again",
     **dict.fromkeys(
         (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.MODE, Cause.HOOK, Cause.ATTRIBUTE),
         "Undo the change, or capture it again",
@@ -31,6 +41,19 @@ _REMEDIES = {
     **dict.fromkeys(
         (Cause.AUTOCAST, Cause.FP8, Cause.RECIPE), "Capture it under the settings that it runs in"
     ),
+}
+#: The advice of each entry point, by cause. None has the advice for all other causes.
+Advice = Mapping[Cause | None, str]
+FOR_SAMPLES: Advice = {None: _RECAPTURE, **_REMEDIES}  # type: ignore[dict-item]
+FOR_RUNS: Advice = {
+    **FOR_SAMPLES,
+    None: "Give graph_layers a run that makes this call",
+    Cause.ORDER: "Give graph_layers a run that makes all the forwards that precede one backward",
+    Cause.REQUIRES_GRAD: "Give graph_layers a run in which that argument needs a gradient",
+    Cause.SHAPE: "Pad to a captured shape, or give graph_layers a run with this one",
+    Cause.GRAD_MODE: "Give graph_layers a run in this grad mode too",
+    Cause.NO_GRAPH: "Call graph_layers with the model in the mode in which it runs",
+    Cause.AUTOCAST: "Give graph_layers a run under these settings",
 }
 
 
@@ -45,10 +68,24 @@ class Stats:
     fallbacks
         A ``Counter`` of the calls that did not match the capture, by cause. For the causes, see
         ``docs/correctness.md#when-a-call-does-not-match``.
+    eager
+        A ``Counter`` of all the calls that ran eagerly, by cause, whether or not as a fallback.
     """
 
     replays: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)
+    eager: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def share_replayed(self) -> float:
+        """The part of all calls that replayed, from 0 to 1."""
+        return self.replays / (self.replays + self.eager.total() or 1)
+
+    def __str__(self) -> str:
+        calls = self.replays + self.eager.total()
+        causes = ", ".join(f"{cause} {count}" for cause, count in self.eager.most_common())
+        replayed = f"{self.replays} of {calls} calls replayed ({self.share_replayed:.0%})"
+        return f"{replayed}; eager: {causes}" if causes else replayed
 
 
 class Policy(StrEnum):
@@ -68,19 +105,29 @@ class Policy(StrEnum):
         except ValueError:
             raise ValueError(f"{name} must be one of {tuple(cls)}, not {value!r}.") from None
 
-    def report(self, name: str, mismatch: Mismatch, outcome: str, is_news: bool = True) -> None:
+
+class Reporter:
+    """Applies a policy for all the layers of one capture, and warns once for each cause."""
+
+    def __init__(self, policy: Policy, advice: Advice) -> None:
+        self._policy, self._advice = policy, advice
+        self._told: set[Cause] = set()
+
+    def report(self, name: str, mismatch: Mismatch, outcome: str, may_raise: bool = True) -> None:
         """Log, and raise or warn. `outcome` says what happens if the program goes on."""
+        if self._policy is Policy.ERROR and may_raise:
+            raise self.error(name, mismatch, 'on_fallback is "error"')
+        is_news = mismatch.cause not in self._told
+        self._told.add(mismatch.cause)
         logger.log(logging.INFO if is_news else logging.DEBUG, "%s: %s.", name, mismatch)
-        if self is Policy.ERROR:
-            raise error(name, mismatch, 'on_fallback is "error"')
-        if self is Policy.WARN and is_news:
-            message = _message(name, mismatch, outcome)
+        if self._policy is not Policy.SILENT and is_news:
+            message = self._message(name, mismatch, outcome)
             warnings.warn(message, FallbackWarning, stacklevel=user_stacklevel())
 
+    def error(self, name: str, mismatch: Mismatch, why_not_eager: str) -> FallbackError:
+        logger.info("%s: %s.", name, mismatch)
+        return FallbackError(self._message(name, mismatch, why_not_eager))
 
-def error(name: str, mismatch: Mismatch, why_not_eager: str) -> FallbackError:
-    return FallbackError(_message(name, mismatch, why_not_eager))
-
-
-def _message(name: str, mismatch: Mismatch, outcome: str) -> str:
-    return f"{name}: {mismatch}. {outcome}. {_REMEDIES.get(mismatch.cause, _RECAPTURE)}."
+    def _message(self, name: str, mismatch: Mismatch, outcome: str) -> str:
+        advice = self._advice.get(mismatch.cause, self._advice[None])
+        return f"{name}: {mismatch}. {outcome}. {advice}."

@@ -3,18 +3,58 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import torch_private
+from .._compat import modes, storages, torch_private
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Say whether a tensor is just strides over one storage."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+
+
+def parts(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield the strided tensors that hold a tensor's data: for most, only itself."""
+    if modes.is_wrapper(tensor):
+        for inner in modes.inner_tensors(tensor).values():
+            yield from parts(inner)
+    elif tensor.layout is not torch.strided:
+        yield from modes.sparse_parts(tensor)
+    elif not tensor.is_meta:
+        yield tensor
+
+
+def storages_of(tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
+    return {part.untyped_storage() for tensor in tensors for part in parts(tensor)}
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    """Say whether several elements share an address, so that nothing can be written to them."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(size > 1 and not step for size, step in steps)
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Say whether the stretches of memory that two tensors span have a byte in common."""
+    if not (is_plain(first) and is_plain(second) and first.numel() and second.numel()):
+        return False
+    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Compare two tensors of one shape and dtype. Unlike ``torch.equal``, a NaN equals itself."""
+    return torch.equal(first, second) or torch.equal(
+        *(tensor.flatten().contiguous().view(torch.uint8) for tensor in (first, second))
+    )
 
 
 def is_sole_user(tensor: Tensor) -> bool:
@@ -39,7 +79,7 @@ def make_weak_ref(value: Any) -> Any:
         return value
     if not is_plain(value) or not value.numel() or value.is_conj() or value.is_neg():
         return value.detach()
-    return over(torch_private.unowned_storage(value), value, int(value.storage_offset()))
+    return over(storages.unowned(value.untyped_storage()), value, int(value.storage_offset()))
 
 
 def static_alias(tensor: Tensor, weak: bool, owner: object) -> Tensor:
@@ -54,13 +94,9 @@ def static_alias(tensor: Tensor, weak: bool, owner: object) -> Tensor:
     return alias
 
 
-def versioned_with(other: Tensor, tensor: Tensor) -> Tensor | None:
-    """Alias a tensor so that a write to the alias also counts as a new version of `other`."""
-    if not (is_plain(other) and is_plain(tensor)):
-        return None
-    alias = other.detach()
-    alias.data = tensor
-    return alias
+def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)  # type: ignore[call-overload]
+    return whole.clone().untyped_storage()  # type: ignore[no-any-return]
 
 
 def address(tensor: Tensor) -> int:

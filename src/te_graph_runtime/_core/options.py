@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from .fallbacks import Policy
 
 ERROR_MODES = ("global", "thread_local", "relaxed")
+AUDIT_VARIABLE = "TE_GRAPH_RUNTIME_AUDIT"
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,13 @@ class Options:
     clone_outputs: bool = False
     direct_param_grads: bool = False
     keep_graph: bool = False
+    audit: bool | None = None
+    audits: bool = field(init=False)
     policy: Policy = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", Policy.chosen(self.on_fallback))
+        object.__setattr__(self, "audits", _audits(self.audit))
         if self.capture_error_mode not in ERROR_MODES:
             raise ValueError(
                 f"capture_error_mode must be one of {ERROR_MODES}, not {self.capture_error_mode!r}."
@@ -38,3 +44,14 @@ class Options:
             raise ValueError(
                 f"capture_stream must be a torch.cuda.Stream() but not the default: got {stream}."
             )
+
+
+def _audits(argument: bool | None) -> bool:
+    if argument is not None:
+        if not isinstance(argument, bool):
+            raise TypeError(f"audit must be True, False or None, not {argument!r}.")
+        return argument
+    value = os.environ.get(AUDIT_VARIABLE, "")
+    if value.strip().lower() not in _ON + _OFF:
+        raise ValueError(f"{AUDIT_VARIABLE} must be 1 or 0, not {value!r}.")
+    return value.strip().lower() in _ON

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import Cause, Mismatch
 from . import trees
+from .introspection import parameters_of
 
 STREAM, EVENT, FIRST_MICROBATCH = "cuda_graph_stream", "cuda_graph_event", "is_first_microbatch"
 REPLAY_KEYWORDS = frozenset({STREAM, EVENT, FIRST_MICROBATCH})
@@ -23,7 +24,7 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
-            declared = list(inspect.signature(function).parameters.values())
+            declared = parameters_of(function)
         except ValueError:  # A builtin.
             declared = []
         self.positional = [p.name for p in declared if p.kind < p.VAR_POSITIONAL]
@@ -99,6 +100,18 @@ class Signature:
             cause = Cause.UNCAPTURED_TENSOR if isinstance(value, Tensor) else Cause.KEYWORD
             problems.append(Mismatch(cause, functools.partial(_uncaptured, name, value), name))
         return tensors
+
+    def with_tensors(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Tensor]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Return a matching call with these tensors, in the order of `specs`, for its own."""
+        named, given = self._parameters.bind(args, kwargs), iter(tensors)
+        named |= {
+            name: template.build(given)
+            for name, template in self._templates.items()
+            if name in named
+        }
+        return list(named.values())[: len(args)], {name: named[name] for name in kwargs}
 
 
 def shape_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

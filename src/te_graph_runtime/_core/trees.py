@@ -26,7 +26,8 @@ VALUE_TYPES = (
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+        kind = "tensor" if value.layout is torch.strided else f"{value.layout} tensor"
+        return f"a {value.dtype} {kind} of shape {tuple(value.shape)} on {value.device}"
     if isinstance(value, (tuple, list)):
         return f"a {type(value).__name__} of {len(value)}"
     if isinstance(value, dict):
@@ -54,7 +55,7 @@ class TensorSpec:
 
     def match(self, value: Any, tensors: list[Tensor], problems: list[Mismatch]) -> None:
         tensors.append(value)
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or value.layout is not torch.strided:
             problems.append(_mismatch(Cause.STRUCTURE, self, value))
         elif value.shape != self.shape:
             problems.append(_mismatch(Cause.SHAPE, self, value))
@@ -75,7 +76,7 @@ class Constant:
 
     @property
     def text(self) -> str:
-        return _value_text(self.value)
+        return value_text(self.value)
 
     def leaves(self) -> Iterator[TensorSpec | Constant]:
         yield self
@@ -93,12 +94,12 @@ class Constant:
 class Branch:
     """A tuple, list, dict, dataclass or any container that torch's pytree knows."""
 
-    def __init__(self, path: str, value: Any, kind: Any, children: list[Any]) -> None:
+    def __init__(self, path: str, value: Any, kind: Any, children: list[Any], host: bool) -> None:
         self.path, self.text, self._kind = path, describe(value), kind
         self._join = _joiner(value, kind)
         labels = value if isinstance(value, dict) and len(value) == len(children) else None
         self._children = [
-            template(f"{path}[{label!r}]", child)
+            template(f"{path}[{label!r}]", child, host)
             for label, child in zip(labels or range(len(children)), children, strict=True)
         ]
         self.key: Hashable = (repr(kind), *(child.key for child in self._children))
@@ -123,11 +124,12 @@ class Branch:
 Template = TensorSpec | Constant | Branch
 
 
-def template(path: str, value: Any) -> Template:
-    if isinstance(value, Tensor) and value.device.type == cuda.TYPE:
+def template(path: str, value: Any, host: bool = False) -> Template:
+    """With `host`, a tensor on the host gets a place too, and is no constant."""
+    if isinstance(value, Tensor) and (host or value.device.type == cuda.TYPE):
         return TensorSpec(path, value)
     parts = _split(value)
-    return Constant(path, value) if parts is None else Branch(path, value, *parts)
+    return Constant(path, value) if parts is None else Branch(path, value, *parts, host)
 
 
 def flatten(value: Any) -> tuple[list[Tensor], None]:
@@ -147,13 +149,14 @@ def is_equal(captured: Any, value: Any) -> bool:
     if type(captured) is not type(value):
         return False
     if isinstance(captured, Tensor):
-        return describe(captured) == describe(value) and torch.equal(captured, value)
+        is_like = describe(captured) == describe(value) and not value.requires_grad
+        return is_like and torch.equal(captured, value)
     return isinstance(captured, VALUE_TYPES) and (
         bool(captured == value) or repr(captured) == repr(value)  # NaN
     )
 
 
-def _value_text(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, Tensor) and value.device.type == "cpu":
         return reprlib.repr(value)
     return (
@@ -165,7 +168,7 @@ def _value_text(value: Any) -> str:
 
 def _mismatch(cause: Cause, captured: Template, value: Any) -> Mismatch:
     def words() -> str:
-        came = _value_text(value) if cause is Cause.CONSTANT else describe(value)
+        came = value_text(value) if cause is Cause.CONSTANT else describe(value)
         return f"`{captured.path}` was captured as {captured.text}, but {came} came"
 
     return Mismatch(cause, words, captured.path)

@@ -33,7 +33,7 @@ def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
     if isinstance(module, Function):
         return graphed
     if (earlier := attributes.get(ATTACHMENT)) and graphed.replays:
-        graphed.dispatcher.adopt(earlier.graphed.dispatcher, training=not module.training)
+        graphed.adopt(earlier.graphed, training=not module.training)
     remove(module)
     ours = {"forward": graphed, "backward_dw": graphed.backward_dw, **extra}
     # A module's own `reset` or `stats` stays; ours are then only on `module.forward`.

@@ -16,6 +16,13 @@ from ..errors import Cause, Mismatch
 #: A graph, the call's tensors in its order, and differences that it replays in spite of.
 Selection = tuple[ForwardReplay, Sequence[Tensor], list[Mismatch]]
 
+# How near a graph came to serving a call. The nearest one has the true cause.
+_NEARNESS = {
+    Cause.SHAPE: 0,
+    **dict.fromkeys((Cause.REQUIRES_GRAD, Cause.GRAD_MODE, Cause.STRUCTURE, Cause.CONSTANT), 1),
+    **dict.fromkeys((Cause.ORDER, Cause.SETUP), 3),
+}
+
 
 class Dispatcher:
     """The graphs of one module, by mode and by the shapes of the arguments."""
@@ -27,7 +34,7 @@ class Dispatcher:
     def select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool, grad: bool
     ) -> Selection | Mismatch | None:
-        """Return the first graph that may serve this call now, or else the first reason why one
+        """Return the first graph that may serve this call now, or else why the nearest one
         may not. None means that there is no graph for this mode."""
         candidates, by_shapes = self._by_mode[training]
         if by_shapes:
@@ -46,8 +53,9 @@ class Dispatcher:
                 ):
                     return replay, found, tolerated  # type: ignore[return-value]
                 found = Mismatch(Cause.ORDER, functools.partial(_awaited, blocker))
-            if mismatch is None or mismatch.cause is Cause.SHAPE:
-                mismatch = found  # type: ignore[assignment]
+            assert isinstance(found, Mismatch)
+            if mismatch is None or _NEARNESS.get(found.cause, 2) > _NEARNESS.get(mismatch.cause, 2):
+                mismatch = found
         return mismatch
 
     def has_graphs(self, training: bool) -> bool:

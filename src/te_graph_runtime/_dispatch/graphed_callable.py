@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._compat import cuda, te, torch_private
-from .._core import fallbacks
+from .._audit.auditor import Auditor
+from .._compat import cuda, modes, te, torch_private
 from .._core.attachment import GraphedForward
-from .._core.fallbacks import Policy, Stats
+from .._core.fallbacks import Reporter, Stats
 from .._core.signature import Parameters
+from .._graphs.module_state import SETUP
 from .._graphs.records import CapturedLayer
 from .._replay import checkpoint
 from .._replay.forward import ForwardReplay
@@ -25,6 +27,12 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 _is_grad_enabled = torch.is_grad_enabled
 _RECOMPUTING = "A checkpoint's recomputation must take the same route as its forward"
 _CHANGED = Mismatch(Cause.MODE, "it was reset, or its mode changed, after the forward")
+_TRANSFORMED = Mismatch(Cause.TRANSFORM, "torch.func, forward-mode AD or torch.jit.trace is active")
+_DISABLED = Mismatch(Cause.DISABLED, "its graphs are disabled")
+_is_transformed = modes.is_transformed
+#: By a call's mode: how many calls without a graph it takes for "never replayed" to be news.
+#: Validation may well come before any training.
+_PATIENCE = {True: 1, False: 1000}
 _UNKNOWN_ROUTE = Mismatch(Cause.ORDER, "some forwards under this kind of checkpoint ran eagerly")
 
 
@@ -34,7 +42,7 @@ class GraphedCallable(GraphedForward):
     It takes the place of the module's ``forward``, and the module gains its ``stats``, ``reset()``
     and ``backward_dw()``. A module that has a ``stats`` or ``reset`` of its own keeps that, and
     ours are then found on ``module.forward``. A copy or a pickle of a graphed module is a plain
-    eager module.
+    eager module. ``disabled()`` is always on ``module.forward``.
 
     A call takes the arguments of the original forward, and these keywords:
 
@@ -56,7 +64,7 @@ class GraphedCallable(GraphedForward):
         module: nn.Module,
         name: str,
         records: Sequence[CapturedLayer],
-        policy: Policy,
+        reporter: Reporter,
         obstacle: Mismatch | None = None,
     ) -> None:
         """`obstacle`, already reported, is why there are no records."""
@@ -71,9 +79,10 @@ class GraphedCallable(GraphedForward):
         self.__name__ = getattr(self.original, "__name__", "forward")
         #: Undoes whatever put this callable in the module's place.
         self.uninstall: Callable[[], None] | None = None
-        self._policy, self._obstacle = policy, obstacle
+        self._reporter, self._obstacle = reporter, obstacle
         self._without_eager_route = records[0].without_eager_route if records else None
-        self._warned = {obstacle.cause} if obstacle else set()
+        self._auditors = {r: Auditor(r) for r in self.replays if r.record.options.audits}
+        self._is_disabled = False
         self._ran_eagerly_under_hooks = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,13 +95,25 @@ class GraphedCallable(GraphedForward):
         selection: Selection | Mismatch | None
         if region is not None and region.is_recomputation:
             if (selection := self._select_again(region, args, kwargs)) is None:
+                self.stats.eager[Cause.RECOMPUTATION] += 1
                 return self.original(*args, **self._parameters.for_eager(kwargs))
         elif (stream and cuda.is_capturing()) or te.is_capturing():
-            return self._eager(None, region, args, kwargs)
+            cause = Cause.OUTER_CAPTURE if cuda.is_capturing() and not te.is_capturing() else None
+            return self._eager(cause, region, args, kwargs)
+        elif self._is_disabled or _is_transformed():
+            selection = _DISABLED if self._is_disabled else _TRANSFORMED
         else:
             selection = self.dispatcher.select(args, kwargs, self.module.training, grad)
+            if self._auditors and isinstance(selection, tuple):
+                if (auditor := self._auditors.get(selection[0])) and auditor.is_due():
+                    if region is None and auditor.needs_a_real_call():
+                        return self._audited_call(auditor, region, args, kwargs)
+                    call = args, self._parameters.for_eager(kwargs)
+                    selection = (
+                        auditor.compare(self.original, call, selection[1], kwargs) or selection
+                    )
         if not isinstance(selection, tuple):
-            return self._eager(selection or self._obstacle, region, args, kwargs)
+            return self._fall_back(selection, region, args, kwargs)
         replay, tensors, tolerated = selection
         for problem in tolerated:
             self._report(problem, "It replays all the same, as `_order` has always done")
@@ -118,10 +139,25 @@ class GraphedCallable(GraphedForward):
         and garbage-collected.
         """
         self.dispatcher.release()
+        self._auditors.clear()
         self._obstacle = None
         if self.uninstall is not None:
             self.uninstall()
             self.uninstall = None
+
+    @contextlib.contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Run the calls inside this context eagerly, with no warning. The graphs stay."""
+        was_disabled, self._is_disabled = self._is_disabled, True
+        try:
+            yield
+        finally:
+            self._is_disabled = was_disabled
+
+    def adopt(self, other: GraphedCallable, training: bool) -> None:
+        """Take over another callable's graphs of one mode."""
+        self.dispatcher.adopt(other.dispatcher, training)
+        self._auditors |= {r: each for r, each in other._auditors.items() if r in self.replays}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         return copy.deepcopy(self.original, memo)
@@ -133,19 +169,55 @@ class GraphedCallable(GraphedForward):
     def _parameters(self) -> Parameters:
         return Parameters(self.original)
 
-    def _eager(
+    def _fall_back(
         self,
         mismatch: Mismatch | None,
         region: checkpoint.Region | None,
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        if mismatch is not None:
-            if self._without_eager_route:
-                self.stats.fallbacks[mismatch.cause] += 1
-                why = f"Eager execution cannot stand in for {self._without_eager_route}"
-                raise fallbacks.error(self.name, mismatch, why)
+        """Run eagerly a call that no graph may serve. None means that its mode has no graphs."""
+        if not self.replays:
+            mismatch = self._obstacle
+        if mismatch is None:
+            self._notice_no_replays()
+        elif self._without_eager_route:
+            self.stats.fallbacks[mismatch.cause] += 1
+            why = f"Eager execution cannot stand in for {self._without_eager_route}"
+            raise self._reporter.error(self.name, mismatch, why)
+        elif mismatch is SETUP:
+            for replay in self.replays:
+                if (
+                    replay.guard.obstacle is SETUP
+                    and replay.record.training == self.module.training
+                ):
+                    replay.guard.obstacle = None
+        elif mismatch is not _DISABLED:
             self._report(mismatch, "Such calls run eagerly")
+        return self._eager(mismatch.cause if mismatch else Cause.NO_GRAPH, region, args, kwargs)
+
+    def _notice_no_replays(self) -> None:
+        training = self.module.training
+        if self.replays and not self.stats.replays:
+            if self.stats.eager[Cause.NO_GRAPH] + 1 >= _PATIENCE[training]:
+                was, now = ("eval", "training") if training else ("training", "eval")
+                words = (
+                    f"it has never replayed: it was graphed in {was} mode, but runs in {now} mode"
+                )
+                self._reporter.report(
+                    self.name, Mismatch(Cause.NO_GRAPH, words), "It runs eagerly", may_raise=False
+                )
+
+    def _eager(
+        self,
+        cause: Cause | None,
+        region: checkpoint.Region | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Run the original forward. Without a `cause` it is part of a capture, and not counted."""
+        if cause is not None:
+            self.stats.eager[cause] += 1
         for replay in self.replays:
             replay.forget_accumulators()
         checkpoint.note_eager(self, region)
@@ -153,11 +225,26 @@ class GraphedCallable(GraphedForward):
             self._ran_eagerly_under_hooks = True
         return self.original(*args, **self._parameters.for_eager(kwargs))
 
+    def _audited_call(
+        self,
+        auditor: Auditor,
+        region: checkpoint.Region | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        with contextlib.ExitStack() as stack:
+            for child in self.module.modules():  # The capture saw their operators too.
+                if isinstance(inner := vars(child).get("forward"), GraphedCallable):
+                    stack.enter_context(inner.disabled())
+            run = functools.partial(self._eager, Cause.AUDIT_CALL, region, args, kwargs)
+            result, mismatch = auditor.watch(run)
+        if mismatch is not None:
+            self._report(mismatch, "Such calls run eagerly")
+        return result
+
     def _report(self, mismatch: Mismatch, outcome: str) -> None:
         self.stats.fallbacks[mismatch.cause] += 1
-        is_news = mismatch.cause not in self._warned
-        self._warned.add(mismatch.cause)
-        self._policy.report(self.name, mismatch, outcome, is_news)
+        self._reporter.report(self.name, mismatch, outcome)
 
     def _select_again(
         self, region: checkpoint.Region, args: Sequence[Any], kwargs: dict[str, Any]
@@ -182,4 +269,4 @@ class GraphedCallable(GraphedForward):
                 selection = self.dispatcher.select(args, kwargs, training, True)
         if isinstance(selection, tuple):
             return selection[0], selection[1], []
-        raise fallbacks.error(self.name, selection or _CHANGED, _RECOMPUTING)
+        raise self._reporter.error(self.name, selection or _CHANGED, _RECOMPUTING)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +17,10 @@ from .._adapters import fsdp
 from .._adapters.huggingface import LayerAdapter
 from .._capture import static_inputs
 from .._capture.state_restorer import StateRestorer
-from .._compat import cuda, te
-from .._core import trees
+from .._compat import cuda, modes, te
+from .._core import attributes, trees
 from .._guards import quantization
+from .._tracing.attribute_state import AttributeState
 
 
 @dataclass
@@ -29,6 +32,7 @@ class ObservedCall:
     kwargs: dict[str, Any]
     #: The mode of the layer and of each module in it.
     modes: tuple[bool, ...]
+    grad_mode: bool
     needs_backward: bool
     autocast: torch.dtype | None
     #: The options of ``make_graphed_callables`` for the precision at which the call ran.
@@ -42,8 +46,8 @@ class ObservedCall:
         return self.layer, context, static_inputs.key(self.args, self.kwargs)
 
     @property
-    def size(self) -> int:
-        return sum(tensor.nbytes for tensor in trees.flatten((self.args, self.kwargs))[0])
+    def tensors(self) -> list[Tensor]:
+        return trees.flatten((self.args, self.kwargs))[0]
 
 
 class CallTracer:
@@ -55,61 +59,83 @@ class CallTracer:
     def trace(self, run: Callable[[], Any]) -> list[ObservedCall]:
         """Return the calls that `run` makes of the layers, in order."""
         self._observed_calls: list[ObservedCall] = []
-        self._met: set[nn.Module] = set()
-        with StateRestorer() as self._undo:
-            undo = self._undo
-            if cuda.available():
-                undo.enter_context(cuda.generators_kept(te.get_all_rng_states().values()))
-            undo.enter_context(warnings.catch_warnings())
+        self._inside = {module for layer in self._layers for module in layer.modules()}
+        self._met = set(self._inside)
+        #: For each module that is running, the modules that its call is answerable for.
+        self._calls: list[dict[nn.Module, AttributeState]] = []
+        self._activations: list[Tensor] = []
+        every_module = nn.modules.module
+        with StateRestorer() as self._undo, contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*global hooks on modules")
-            # No backward follows, so no activation needs to be kept.
-            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(_discard, _no_backward))
+            # No backward follows, so no activation outside the layers needs to be kept.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
+            stack.enter_context(te.recompute_stash_kept())
+            self._depth = 0
             for index, layer in enumerate(self._layers):
-                self._meet(layer)
-                enter = torch.compiler.disable(functools.partial(self._enter, index))
-                leave = torch.compiler.disable(self._hook_all_modules)
-                undo.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
-                undo.enter_context(layer.register_forward_hook(leave))
-            self._hook_all_modules()
-            undo.callback(lambda: self._global_hook.remove())
-            run()
+                enter = functools.partial(self._enter, index)
+                stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+            stack.enter_context(every_module.register_module_forward_pre_hook(self._before))
+            stack.enter_context(
+                every_module.register_module_forward_hook(self._after, always_call=True)
+            )
+            # FSDP gathers parameters by writing to memory that it frees again.
+            is_sharded = any(map(fsdp.is_sharded, self._inside))
+            with modes.uncompiled(), self._undo.memory_trace(saves=not is_sharded):
+                run()
         return self._observed_calls
 
-    def _hook_all_modules(self, *_: Any) -> None:
-        """Meet the rest of the model as it runs. Inside a layer, that would upset torch.compile."""
-        meet = torch.compiler.disable(self._meet)
-        self._global_hook = nn.modules.module.register_module_forward_pre_hook(meet)
-
-    def _meet(self, module: nn.Module, *_: Any) -> None:
-        if module in self._met:
-            return
-        new = [child for child in module.modules() if child not in self._met]
+    def _before(self, module: nn.Module, _: Any) -> None:
+        if is_layer := module in self._layers:
+            self._depth += 1
+        new = [child for child in module.modules() if is_layer or child not in self._met]
         self._met.update(new)
-        self._undo.shield_buffers(module)
-        for child in new:
-            self._undo.enter_context(quantization.scales_kept(child))
-            if fsdp.is_sharded(child):
-                self._undo.callback(child.reshard)  # type: ignore[arg-type]
+        with modes.untraced():
+            for child in new:
+                self._undo.meet(child)
+                if fsdp.is_sharded(child):
+                    self._undo.callback(child.reshard)  # type: ignore[arg-type]
+            self._calls.append({child: AttributeState(child) for child in new})
+
+    def _after(self, module: nn.Module, *_: Any) -> None:
+        """Have a layer forget the call, and any other module if its tensors have changed."""
+        states = self._calls.pop()
+        with modes.untraced():
+            if module not in self._layers:
+                self._undo.rewind_touched(states)
+                return
+            self._depth -= 1
+            self._activations.clear()
+            for child, state in states.items():
+                changes = list(state.changes())
+                self._undo.rewind(child, state.reassigned() | {c.path.name for c in changes})
+                for path, how, _, previous in changes:
+                    if isinstance(previous, (Tensor, tuple)):  # Other runs' graphs may read it.
+                        attributes.declare_state(path, how)
 
     def _enter(self, index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self._global_hook.remove()
         call = self._adapters[index].without_cache(args, kwargs)[:2]
         copies = (
             t.detach().clone().requires_grad_(t.requires_grad) for t in trees.flatten(call)[0]
         )
         args, kwargs = trees.template("", call).build(copies)
-        modes = tuple(module.training for module in layer.modules())
-        tensors = *trees.flatten(call)[0], *layer.parameters()
-        flows = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        context = modes, flows, cuda.autocast_dtype(), quantization.current_options()
+        training = tuple(module.training for module in layer.modules())
+        tensors, grad = (*trees.flatten(call)[0], *layer.parameters()), torch.is_grad_enabled()
+        flows = grad and any(tensor.requires_grad for tensor in tensors)
+        context = training, grad, flows, cuda.autocast_dtype(), quantization.current_options()
         self._observed_calls.append(
             ObservedCall(index, args, kwargs, *context, fsdp.parameter_refs(layer))
         )
 
+    def _pack(self, tensor: Tensor) -> weakref.ref[Tensor] | None:
+        """A layer may differentiate inside its forward, so its activations last until it ends."""
+        if not self._depth:
+            return None
+        self._activations.append(tensor.detach())
+        return weakref.ref(self._activations[-1])
 
-def _discard(tensor: Tensor) -> None:
-    return None
 
-
-def _no_backward(_: None) -> Tensor:
-    raise RuntimeError("graph_layers watches only a forward: take the backward out of `run`.")
+def _unpack(saved: weakref.ref[Tensor] | None) -> Tensor:
+    if saved is None or (tensor := saved()) is None:
+        raise RuntimeError("graph_layers watches only a forward: take the backward out of `run`.")
+    return tensor

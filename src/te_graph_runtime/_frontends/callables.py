@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._capture.plan import ParameterStaging
-from .._core.fallbacks import Policy
+from .._core.fallbacks import FOR_SAMPLES, Policy, Reporter
 from .._dispatch import attach
 from .._dispatch.graphed_callable import GraphedCallable
 from .._graphs.records import CapturedLayer
@@ -27,33 +27,42 @@ class Frontend:
 
     #: Whether to capture a backward even for modules in eval mode.
     needs_backward = False
+    #: Whether to capture without grad mode even for modules in training mode.
+    is_forward_only = False
+    advice = FOR_SAMPLES
+    _reporter: Reporter | None = None
     staging: Mapping[nn.Module, ParameterStaging] = {}
     shared_buffers: SharedBuffers | None = None
 
+    def reporter(self, policy: Policy) -> Reporter:
+        """Return the one reporter of all the callables that this frontend delivers."""
+        self._reporter = self._reporter or Reporter(policy, self.advice)
+        return self._reporter
+
     def deliver(self, records: Sequence[CapturedLayer]) -> list[Any]:
         """Return a callable for each record."""
-        report_host_draws(records)
+        self.report_host_draws(records)
         if records[0].is_scheduled:
-            return [_callable([record]) for record in records]
+            return [self._callable([record]) for record in records]
         # Without `_order`, a module that is listed twice is one callable with two graphs.
         by_module: dict[nn.Module, list[CapturedLayer]] = {}
         for record in records:
             by_module.setdefault(record.module, []).append(record)
-        results = {module: attach.install(_callable(own)) for module, own in by_module.items()}
+        results = {module: attach.install(self._callable(own)) for module, own in by_module.items()}
         return [results[record.module] for record in records]
 
     def deliver_eager(
         self, module: nn.Module, name: str, policy: Policy, obstacle: Mismatch
     ) -> Any:
         """Return the callable for a module that `obstacle`, already reported, keeps eager."""
-        return attach.install(GraphedCallable(module, name, [], policy, obstacle))
+        return attach.install(GraphedCallable(module, name, [], self.reporter(policy), obstacle))
 
+    def report_host_draws(self, records: Sequence[CapturedLayer]) -> None:
+        for record in (record for record in records if record.draws_on_the_host):
+            reporter = self.reporter(record.options.policy)
+            reporter.report(record.name, _HOST_RANDOM, "Every replay repeats one draw")
 
-def report_host_draws(records: Sequence[CapturedLayer]) -> None:
-    for record in {r.module: r for r in records if r.draws_on_the_host}.values():
-        record.options.policy.report(record.name, _HOST_RANDOM, "Every replay repeats one draw")
-
-
-def _callable(records: Sequence[CapturedLayer]) -> GraphedCallable:
-    first = records[0]
-    return GraphedCallable(first.module, first.name, records, first.options.policy)
+    def _callable(self, records: Sequence[CapturedLayer]) -> GraphedCallable:
+        first = records[0]
+        reporter = self.reporter(first.options.policy)
+        return GraphedCallable(first.module, first.name, records, reporter)

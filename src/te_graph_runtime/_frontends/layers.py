@@ -15,15 +15,16 @@ from .._adapters.huggingface import LayerAdapter
 from .._capture.plan import ParameterStaging
 from .._compat import cuda
 from .._core import arguments
-from .._core.fallbacks import Policy
+from .._core.fallbacks import FOR_RUNS, Policy
 from .._dispatch import attach
 from .._dispatch.graphed_callable import GraphedCallable
 from .._graphs.records import CapturedLayer
 from .._graphs.shared_buffers import SharedBuffers
 from ..errors import Mismatch
+from . import preflight
 from .buckets import Bucket, segments
 from .call_tracer import CallTracer
-from .callables import Frontend, report_host_draws
+from .callables import Frontend
 
 _WORKED_OUT = ("modules", "sample_args", "sample_kwargs", "_order", "_num_layers_per_chunk")
 _PER_MODULE = ("enabled", "fp8_enabled", "capture_time_hooks")
@@ -44,6 +45,7 @@ def capture_layers(
     """Trace the runs, capture their calls through `driver`, and install a callable on each."""
     layers = _checked(given, runs, options)
     policy, names = Policy.chosen(options.get("on_fallback")), arguments.names_of(layers)
+    preflight.refuse_wrappers(layers)
     for layer in layers:
         attach.remove(layer)
     adapters = [LayerAdapter(layer) for layer in layers]
@@ -62,7 +64,9 @@ def capture_layers(
             collector.capture_variants(variants, options, pool)
             pool = None
         callables = [
-            adapter.graphed_callable(name, collector.records[layer], policy, collector.obstacle)
+            adapter.graphed_callable(
+                name, collector.records[layer], collector.reporter(policy), collector.obstacle
+            )
             for layer, name, adapter in zip(layers, names, adapters, strict=True)
         ]
     for graphed, adapter in zip(callables, adapters, strict=True):
@@ -72,6 +76,8 @@ def capture_layers(
 
 class _Collector(Frontend):
     """Has the generated function capture one bucket after another, and keeps the records."""
+
+    advice = FOR_RUNS
 
     def __init__(
         self,
@@ -84,7 +90,7 @@ class _Collector(Frontend):
         self.obstacle: Mismatch | None = None
 
     def deliver(self, records: Sequence[CapturedLayer]) -> list[Any]:
-        report_host_draws(records)
+        self.report_host_draws(records)
         for record in records:
             self.records[record.module].append(record)
         return list(records)
@@ -114,6 +120,9 @@ class _Collector(Frontend):
                 "These layers run under different autocast settings: graph them apart."
             )
         modules = tuple(self._layers[call.layer] for call in bucket)
+        # A run without grad mode stands for one with it, unless the layers are known to tell.
+        branches = any(r.grad_mode for module in modules for r in self.records[module])
+        self.is_forward_only = branches and not any(call.grad_mode for call in bucket)
         self.needs_backward = any(call.needs_backward or call.modes[0] for call in bucket)
         with contextlib.ExitStack() as stack:
             if cuda.available() and (dtype or cuda.autocast_dtype()):

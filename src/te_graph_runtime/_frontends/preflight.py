@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._capture import capture_hooks
-from .._compat import cuda, te
-from .._core import arguments, fallbacks, trees
+from .._capture import capture_hooks, diagnosis
+from .._compat import cuda, modes, te, torch_private
+from .._core import arguments, trees
 from .._core.fallbacks import Policy
 from .._graphs import delayed_wgrad
 from .._graphs.records import no_eager_route
-from ..errors import Cause, Mismatch
+from ..errors import CaptureError, Cause, Mismatch
 from .callables import Frontend
 
 
@@ -30,7 +30,29 @@ def device_of(modules: Sequence[nn.Module], samples: Any) -> torch.device | Mism
         return Mismatch(Cause.NO_CUDA, f"it is on {stray.pop()}, not on a CUDA device")
     if len(usable) > 1:
         raise ValueError(f"One call captures on one device, but found {sorted(map(str, usable))}.")
+    if cuda.allocator_backend() != "native":
+        return Mismatch(
+            Cause.ALLOCATOR, "backend:cudaMallocAsync frees a graph's memory as it runs"
+        )
+    for tensor in trees.all_tensors(samples):
+        if tensor.layout is not torch.strided:
+            return Mismatch(Cause.STRUCTURE, f"no graph can take {trees.describe(tensor)}")
+        if tensor.requires_grad and tensor.device.type != cuda.TYPE:
+            return Mismatch(Cause.NO_CUDA, "an argument that needs a gradient is on the CPU")
     return usable.pop() if usable else torch.device(cuda.TYPE)
+
+
+def refuse_wrappers(modules: Sequence[nn.Module]) -> None:
+    """Refuse modules whose memory or graphs another part of torch manages."""
+    for name, module in zip(arguments.names_of(modules), modules, strict=True):
+        for child in module.modules():
+            if torch_private.is_flattened_by_fsdp(child):
+                raise CaptureError(
+                    f"{name} is under FullyShardedDataParallel (FSDP1), which gives its parameters"
+                    " new memory on every call. Shard it with fully_shard (FSDP2) instead."
+                )
+            if modes.compiles_to_cuda_graphs(child):
+                raise CaptureError(f"{name} cannot be graphed: {diagnosis.OWN_GRAPHS}")
 
 
 def eager_callables(
@@ -45,17 +67,20 @@ def eager_callables(
     layers = arguments.as_tuple(modules)
     names = arguments.names_of(layers)
     subject = arguments.span_of(names)
+    frontend = frontend or Frontend()
+    reporter = frontend.reporter(policy)
     if te.LOAD_ERROR:
         words = f"Transformer Engine is installed but cannot load ({te.LOAD_ERROR})"
-        policy.report(subject, Mismatch(Cause.TE_IMPORT, words), "Going on without it")
+        reporter.report(subject, Mismatch(Cause.TE_IMPORT, words), "Going on without it")
     obstacle = device_of(layers, samples)
     if not isinstance(obstacle, Mismatch):
+        refuse_wrappers(layers)
         return None
     has_hooks = capture_hooks.any_given(capture_hooks.canonical(len(layers), hooks))
     has_wgrad = any(delayed_wgrad.is_needed(child) for m in layers for child in m.modules())
     if need := no_eager_route(order is not None, has_hooks, has_wgrad):
-        raise fallbacks.error(subject, obstacle, f"Eager execution cannot stand in for {need}")
-    policy.report(subject, obstacle, "It runs eagerly")
-    deliver = (frontend or Frontend()).deliver_eager
+        raise reporter.error(subject, obstacle, f"Eager execution cannot stand in for {need}")
+    reporter.report(subject, obstacle, "It runs eagerly")
+    deliver = frontend.deliver_eager
     results = tuple(deliver(*each, policy, obstacle) for each in zip(layers, names, strict=True))
     return results if isinstance(modules, tuple) else results[0]

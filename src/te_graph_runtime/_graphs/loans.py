@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import Protocol
 
 
-class GradBufferUser(Protocol):
+class Lender(Protocol):
     """Something that has handed out a graph's buffers instead of copies."""
 
     def reclaim(self) -> None:
@@ -13,22 +14,27 @@ class GradBufferUser(Protocol):
 
 
 class Loans:
-    """The loans of one pool. A lent buffer stays allocated from its graph's capture on, so only
-    that graph and earlier ones can overwrite it."""
+    """The loans of one pool. A lent buffer stays allocated from its graph's capture on, so that
+    graph and earlier ones can overwrite it. So can later ones, if it was left to another shape."""
 
     def __init__(self) -> None:
-        self._indices: dict[GradBufferUser, int] = {}
-        #: A graph with a higher capture index than this overwrites nothing that is lent.
-        self.latest = 0
+        self._windows: dict[Lender, tuple[int, float]] = {}
+        #: A graph whose capture index is in (latest, safe_until] overwrites nothing that is lent.
+        self.latest, self.safe_until = 0, math.inf
 
-    def lend(self, user: GradBufferUser, capture_index: int) -> None:
-        self._indices[user] = capture_index
+    def lend(self, lender: Lender, capture_index: int, safe_until: float = math.inf) -> None:
+        self._windows[lender] = capture_index, safe_until
         if capture_index > self.latest:
             self.latest = capture_index
+        if safe_until < self.safe_until:
+            self.safe_until = safe_until
 
     def end(self, capture_index: int = 0) -> None:
         """End the loans that the graph at this index could overwrite; by default, all."""
-        for user in [user for user, index in self._indices.items() if capture_index <= index]:
-            user.reclaim()
-            del self._indices[user]
-        self.latest = max(self._indices.values(), default=0)
+        windows, self._windows = self._windows, {}
+        self.latest, self.safe_until = 0, math.inf
+        for lender, (start, end) in windows.items():
+            if start < capture_index <= end:
+                self.lend(lender, start, end)
+            else:
+                lender.reclaim()

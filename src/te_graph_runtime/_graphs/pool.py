@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable, MutableMapping, MutableSet
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,9 @@ class Pool:
 
     _by_handle: ClassVar[MutableMapping[Hashable, Pool]] = weakref.WeakValueDictionary()
     _replacements: ClassVar[dict[Hashable, Any]] = {}
+    _graphs: ClassVar[dict[Hashable, MutableSet[torch.cuda.CUDAGraph]]] = {}
+    #: By capture stream. All graphs of one such stream use the same cuBLAS workspaces.
+    _sharing_workspaces: ClassVar[dict[int, MutableSet[Pool]]] = {}
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -37,13 +40,20 @@ class Pool:
     def of(cls, handle: Any) -> Pool:
         while handle in cls._replacements:
             handle = cls._replacements[handle]
+        if handle in cls._graphs and not cls._graphs[handle]:
+            # torch cannot capture into a pool whose graphs are gone while its memory is in use.
+            del cls._graphs[handle]
+            cls._replacements[handle] = handle = torch.cuda.graph_pool_handle()
         return cls._by_handle.get(handle) or cls(handle)
 
     def retire(self) -> None:
         """Send later captures elsewhere: torch cannot capture into a pool after an abort."""
         self._replacements[self.handle] = torch.cuda.graph_pool_handle()
 
-    def next_index(self) -> int:
+    def add(self, graph: torch.cuda.CUDAGraph, capture_stream: int) -> int:
+        """Return the capture index of a graph that is about to be captured."""
+        self._graphs.setdefault(self.handle, weakref.WeakSet()).add(graph)
+        self._sharing_workspaces.setdefault(capture_stream, weakref.WeakSet()).add(self)
         self.last_index += 1
         return self.last_index
 
@@ -58,14 +68,19 @@ class Pool:
             if self._in_transit is not receives:
                 self._in_transit.copy_out()
             self._in_transit = None
-        if index <= self.loans.latest:
+        if not self.loans.latest < index <= self.loans.safe_until:
             self.loans.end(index)
         if endangered := self.windows.endangered(index):
             self.windows.overwrite(endangered, name)
 
     def switch_stream(self, device: int, raw_stream: int) -> None:
-        """Order the current stream after the one that last used the static buffers."""
+        """Order the current stream after those that last used the buffers or the workspaces."""
         stream = torch.cuda.current_stream(device)
-        if self._stream is not None:
-            stream.wait_stream(self._stream)
+        groups = (pools for pools in self._sharing_workspaces.values() if self in pools)
+        for pool in {self}.union(*groups):
+            if pool._stream is not None and pool._stream != stream:
+                with torch.cuda.stream(pool._stream):
+                    pool.loans.end()
+                stream.wait_stream(pool._stream)
+                pool._stream, pool.raw_stream = stream, None
         self._stream, self.raw_stream = stream, raw_stream

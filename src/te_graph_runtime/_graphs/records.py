@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,15 @@ from torch import Tensor, nn
 from .._compat import torch_private
 from .._core.options import Options
 from .._core.signature import Signature
-from .._core.trees import Template
 from .._guards.module_guard import ModuleGuard
 from .._guards.quantization import QuantizationGuard
+from .._tracing.operator_trace import Operator
+from ..errors import Mismatch
 from .chaining import InGraphCopy, SharedGradient
 from .delayed_wgrad import DelayedGradient
+from .gradient_masks import GradientMasks
+from .module_state import LoadedState, StoredState
+from .outputs import OutputLayout
 from .packing import PackedGradients
 from .pool import Pool
 from .rng import RecomputeRng
@@ -54,7 +58,7 @@ class CapturedBackward:
     """A backward graph and its static gradients. See Note [Gradient ownership]."""
 
     graph: CapturedGraph
-    #: One for each output, and one for each input; None where no gradient flows.
+    #: One for each root output, and one for each input; None where no gradient flows.
     grad_outputs: Sequence[Tensor | None]
     grad_inputs: Sequence[Tensor | None]
     #: The parameters whose gradients the caller will own, and those gradients.
@@ -69,6 +73,11 @@ class CapturedBackward:
     #: Brings one of the previous graph's `grad_inputs`: the source of `grad_copy`, or else a
     #: buffer that is itself one of `grad_outputs`.
     shared_grad: SharedGradient | None
+    #: With several differentiable outputs.
+    masks: GradientMasks | None
+    stored: StoredState
+    #: Whether the packed gradients keep their memory, so that they can be lent.
+    is_lasting: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -100,12 +109,19 @@ class CapturedLayer:
     autocast: torch.dtype | None
     device: int
     forward: CapturedGraph
+    #: Those of the arguments, and then those of the `loaded` state.
     inputs: Sequence[Tensor]
     input_copy: InGraphCopy | None
     #: Indices of the inputs that the forward writes to.
     mutated_inputs: Sequence[int]
+    #: Those that it may write to without a new version, as a Triton kernel does.
+    unversioned_inputs: Sequence[int]
+    loaded: LoadedState
+    stored: StoredState
+    #: The roots of the `layout`, and the indices of those whose memory outlives calls.
     outputs: tuple[Tensor, ...]
-    output_template: Template
+    external_outputs: Collection[int]
+    layout: OutputLayout
     differentiable: Sequence[bool]
     #: Indices of the outputs that the backward reads.
     saved_outputs: Sequence[int]
@@ -117,6 +133,18 @@ class CapturedLayer:
     has_trainable_parameters: bool
     draws_random_numbers: bool
     draws_on_the_host: bool
+    #: The grad mode, if the forward does something else in the other one.
+    grad_mode: bool | None
+    #: Why no call may replay, or whether only the first may not.
+    obstacle: Mismatch | None
+    needs_setup_call: bool
+    #: The torch functions that the forward called, if it is to be audited.
+    operators: Sequence[Operator]
+    is_compiled: bool
+    #: Other than the default one.
+    generators: Sequence[torch.Generator]
+    #: Whether an output that is an argument is returned as such.
+    picks_inputs: bool
     #: Runs before each graph, for parameters that a graph reads from a staging buffer.
     stage: Callable[[], None] | None = None
     quantization: QuantizationGuard | None = None

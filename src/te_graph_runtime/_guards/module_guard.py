@@ -1,44 +1,78 @@
 """The check on every call that a module is still as it was captured.
 
-In a training step, each object that it reads is a cache miss. So it goes through the
-`ModuleSnapshot` only when some dict has changed, or some hook was registered.
+In a training step, each object that it reads is a cache miss. So it reads the dicts of a
+`QuickIndex` only when some dict has changed, and the `ModuleSnapshot` only when the index fails.
 """
 
 from __future__ import annotations
 
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+
 from .._compat import dict_versions, torch_private, transformers
 from ..errors import Cause, Mismatch
 from .module_snapshot import ModuleSnapshot
+from .quick_index import QuickIndex
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class ModuleGuard:
-    """The cheap part of the check: it asks a `ModuleSnapshot` only when a counter has moved."""
+    """The cheap part of the check: it asks a `ModuleSnapshot` only when something has moved."""
 
     def __init__(self, snapshot: ModuleSnapshot) -> None:
-        self._snapshot, self.addresses = snapshot, snapshot.addresses
-        self._addresses_hold = snapshot.addresses.hold
-        tables = snapshot.tables()
-        self._is_told = dict_versions.watch(tables)
-        self._empty = tuple(table for table in tables if not len(table))
-        self._epoch: object = None
-        self._has_contents = bool(snapshot.contents)
+        self.snapshot = snapshot
         self._hooks_registered = -1 if snapshot.hooks else None
         self._has_collectors = False
+        self._epoch: object = None
+        self._index()
 
     def mismatch(self) -> Mismatch | None:
         epoch = dict_versions.epoch() if self._is_told else None
         if epoch is None or epoch is not self._epoch or (self._empty and any(self._empty)):
-            if mismatch := self._snapshot.changed_tables():
+            holds = self._dicts_hold()
+            self._epoch = epoch if holds else None
+        else:
+            holds = True
+        if not (holds and self._contents_hold()):
+            if mismatch := self.snapshot.changed():
                 return mismatch
-            self._epoch = epoch
-        elif self._has_contents and (mismatch := self._snapshot.changed_contents()):
-            return mismatch
+            self._index()  # An equal value has taken a place, or a parameter was frozen.
         if self._hooks_registered is not None:
             if (registered := torch_private.hooks_registered()) != self._hooks_registered:
-                if mismatch := self._snapshot.changed_hooks():
+                if mismatch := self.snapshot.changed_hooks():
                     return mismatch
                 self._hooks_registered = registered
-                self._has_collectors = self._snapshot.has_collectors
+                self._has_collectors = self.snapshot.has_collectors
             if self._has_collectors and (wanted := transformers.collected_outputs()):
                 return Mismatch(Cause.HOOK, f"transformers collects {wanted} with hooks inside it")
-        return None if self._addresses_hold() else self.addresses.mismatch()
+        return None
+
+    @contextlib.contextmanager
+    def forgetting_changes(self) -> Iterator[None]:
+        """Stop watching what the block, a captured pass, changes itself, such as a counter."""
+        snapshot, was_intact = self.snapshot, self._holds()
+        intact = snapshot.dependencies if was_intact else snapshot.intact()
+        yield
+        if not self._holds():
+            snapshot.forget_changed(intact)
+            if snapshot.changed() is None:
+                self._index()
+
+    def _holds(self) -> bool:
+        return self._dicts_hold() and self._contents_hold()
+
+    def _index(self) -> None:
+        index = QuickIndex(self.snapshot)
+        self._dicts_hold = index.dicts.hold
+        self._contents_hold: Callable[[], bool] = index.contents_hold
+        tables = index.dicts.all()
+        self._is_told = dict_versions.watch(tables)
+        self._empty = tuple(table for table in tables if not len(table))
+        self._epoch = None
+        self._trainable = index.trainable
+
+    def has_frozen(self) -> bool:
+        """Say whether a tensor that was trainable at capture no longer is."""
+        return not all(map(_requires_grad, self._trainable))

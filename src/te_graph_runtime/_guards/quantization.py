@@ -41,30 +41,35 @@ def current_options() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def scales_kept(module: nn.Module) -> Iterator[None]:
-    """Undo what a forward does to a module's delayed scaling, even one that first sets it up."""
-
-    def states() -> list[dict[str, Any]]:
-        return [table for table, key in te.scaling_tables(module) if key == te.AMAX_HISTORY]
-
-    saved = {id(s): (s, s["scale"].clone(), s[te.AMAX_HISTORY].clone()) for s in states()}
+    """Undo what a pass does to a module's delayed scaling, even one that first sets it up."""
+    saved = {id(s): (s, s["scale"].clone(), s[te.AMAX_HISTORY].clone()) for s in _scales(module)}
     try:
         yield
     finally:
-        for state in states():
-            _, scale, history = saved.get(id(state), (None, torch.ones(()), torch.zeros(())))
+        for state in _scales(module):
+            _, scale, history = saved.get(id(state), (None, torch.ones(()), torch.zeros(1, 1)))
+            rows = min(len(history), len(state[te.AMAX_HISTORY]))  # The recipe may resize it.
             state["scale"].copy_(scale)
-            state[te.AMAX_HISTORY].copy_(history)
+            state[te.AMAX_HISTORY].zero_()[:rows].copy_(history[:rows])
+
+
+def _scales(module: nn.Module) -> list[dict[str, Any]]:
+    return [table for table, key in te.scaling_tables(module) if key == te.AMAX_HISTORY]
 
 
 class QuantizationGuard:
     """The precision at which one graph with TE modules was captured."""
 
     def __init__(
-        self, enabled: bool, calibrating: bool, recipe: Any, register: Callable[[], None]
+        self,
+        enabled: bool,
+        calibrating: bool,
+        recipe: Any,
+        is_delayed: bool,
+        register: Callable[[], None],
     ) -> None:
         """`register` enters the modules' amaxes into the buffers that TE reduces and updates."""
-        self.enabled = enabled
-        self.is_delayed = enabled and isinstance(recipe, te.DelayedScaling)
+        self.enabled, self.is_delayed = enabled, is_delayed
         self.weight_flag = te.weight_flag()
         self._calibrating = calibrating
         self._recipe = repr(recipe)
@@ -112,15 +117,24 @@ def guard_for(
     enabled: bool,
     calibrating: bool,
     recipe: Any,
-    register: Callable[[], None],
+    register: Callable[[Collection[nn.Module]], None],
 ) -> QuantizationGuard | None:
-    """Return the guard for a graph in which these modules ran, if any is TE's."""
+    """Return the guard for a graph in which these modules ran, if any is TE's. `register` enters
+    modules under the recipe of the autocast."""
     if not any(isinstance(module, te.MODULE_TYPES) for module in ran):
         return None
-    guard = QuantizationGuard(enabled, calibrating, recipe, register)
-    if not guard.is_delayed and any(map(te.ran_with_delayed_scaling, ran)):
+    is_delayed = enabled and isinstance(recipe, te.DelayedScaling)
+    apart = [] if is_delayed else list(filter(te.own_delayed_recipe, ran))
+    if apart and not (enabled and all(isinstance(m, te.DotProductAttention) for m in apart)):
         raise CaptureError(
             f"{name} turns delayed scaling on inside its forward, so replays would never"
             " update the scales. Enter TE's autocast outside it, and capture with enabled=True."
         )
-    return guard
+
+    def register_all() -> None:
+        register([module for module in ran if module not in apart])
+        for module in apart:
+            te.register_own_scales(module)
+
+    has_scales = enabled and any(map(_scales, ran))
+    return QuantizationGuard(enabled, calibrating, recipe, has_scales, register_all)

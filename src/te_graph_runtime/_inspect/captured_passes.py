@@ -40,9 +40,12 @@ def callables_in(graphed: Any) -> list[GraphedCallable]:
 def passes_of(graphed: GraphedCallable, replay: ForwardReplay) -> Iterator[CapturedPass]:
     record = replay.record
     inputs = [spec.path for spec in record.signature.specs]
+    inputs += [f"state {index}" for index in range(len(record.loaded.inputs))]
     outputs = [
-        leaf.path for leaf in record.output_template.leaves() if isinstance(leaf, TensorSpec)
+        leaf.path for leaf in record.layout.template.leaves() if isinstance(leaf, TensorSpec)
     ]
+    if not record.layout.is_direct:
+        outputs = [f"output {index}" for index in range(len(record.outputs))]
     names = {id(parameter): name for name, parameter in graphed.module.named_parameters()}
 
     def named(labels: Iterable[str], tensors: Iterable[Tensor | None], suffix: str = "") -> Any:

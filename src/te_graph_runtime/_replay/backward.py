@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from .._compat import megatron, torch_private
+from .._compat import cuda, megatron, torch_private
 from .._graphs.records import CapturedGraph, CapturedLayer
 from ..errors import ReplayError
 from .autograd_node import LEADING_ARGUMENTS
@@ -28,16 +28,17 @@ class BackwardReplay:
         backward, options = record.backward, record.options
         self._graph, self._pool = backward.graph, backward.graph.pool
         self._grad_outputs = [(i, g) for i, g in enumerate(backward.grad_outputs) if g is not None]
-        outputs = [] if options.clone_outputs else [record.outputs[i] for i in record.saved_outputs]
-        self._saved = (*outputs, *record.saved_parameters)
+        self._saved_outputs, self._saved_parameters = record.saved_outputs, record.saved_parameters
+        self._device, self._masks = record.device, backward.masks
+        self._stored = backward.stored or None
         self.recompute_rng = backward.recompute_rng if backward.recompute_rng.spares else None
         self.aliased_parameters = tuple(parameter for parameter, _ in backward.aliased)
         #: The node's inputs after the tensors of the call, in the order of their gradients.
         self.parameters = (*self.aliased_parameters, *backward.owned)
         self.direct: DirectGradients | None = None
-        if options.direct_param_grads and backward.owned:
-            lends = not (options.reuses_buffers or record.shares_buffers)
-            self.direct = DirectGradients(backward.owned, backward.packed, lends)
+        is_dense = all(chunk.layout is torch.strided for chunk in backward.packed.chunks)
+        if options.direct_param_grads and backward.owned and is_dense:
+            self.direct = DirectGradients(backward.owned, backward.packed, backward.is_lasting)
         # Retained activations are never freed, so no later graph of the capture can use them.
         self._is_repeatable = options.retains_graph and not options.reuses_buffers
         self._windows, self._start = self._pool.windows, record.forward.capture_index
@@ -46,10 +47,14 @@ class BackwardReplay:
         self.wgrad = WgradReplay(record, record.wgrad) if record.wgrad else None
         self.count = 0
 
-    def expect(self, call: ReplayContext) -> None:
-        """Note that the pool now holds this call's activations."""
-        call.overwritten_by = None
-        call.versions = sum(map(torch_private.version_of, self._saved))
+    def expect(self, call: ReplayContext, outputs: Sequence[Tensor] | None) -> None:
+        """Note that the pool now holds this call's activations. The caller has aliases of
+        `outputs`, or else copies."""
+        saved = self._saved_parameters
+        if self._saved_outputs and outputs is not None:
+            saved = [*saved, *map(outputs.__getitem__, self._saved_outputs)]
+        call.overwritten_by, call.saved = None, saved
+        call.versions = sum(map(torch_private.version_of, saved))
         self._windows.open(self._start, call)
 
     def release(self) -> None:
@@ -62,8 +67,10 @@ class BackwardReplay:
     ) -> tuple[Tensor | None, ...]:
         record, backward, pool = self._record, self._backward, self._pool
         self._check(call)
+        if (raw_stream := cuda.raw_stream(self._device)) != pool.raw_stream:
+            pool.switch_stream(self._device, raw_stream)
         pool.prepare(self._graph.capture_index, record.name, backward.shared_grad)
-        unused = self._load(grads)
+        unused = self.load(grads)
         if self.recompute_rng is not None:
             self.recompute_rng.rewind_to(call.rng_position)
         if record.stage is not None:
@@ -76,6 +83,8 @@ class BackwardReplay:
             self._graph.launch()
         self.count += 1
         self._settle(call)
+        if self._stored is not None:
+            self._stored.assign(False)
 
         is_plain = torch_private.accumulates_everywhere()
         results: list[Tensor | None] = [None] * LEADING_ARGUMENTS
@@ -110,7 +119,10 @@ class BackwardReplay:
     def _check(self, call: ReplayContext) -> None:
         name = self._record.name
         if torch.is_grad_enabled():
-            raise ReplayError(f"{name} cannot be differentiated twice (create_graph=True).")
+            raise ReplayError(
+                f"{name} cannot be differentiated twice (create_graph=True). Run that forward"
+                " eagerly, inside `with graphs.disabled():` or `with module.forward.disabled():`."
+            )
         if (self.wgrad and self.wgrad.due) or not (call.is_owed_a_pass or self._is_repeatable):
             raise ReplayError(
                 f"{name}: a second backward through one forward needs a capture with"
@@ -118,7 +130,7 @@ class BackwardReplay:
             )
         if call.overwritten_by is not None:
             raise call.overwritten()
-        if sum(map(torch_private.version_of, self._saved)) != call.versions:
+        if sum(map(torch_private.version_of, call.saved)) != call.versions:
             raise ReplayError(
                 f"{name}: a parameter or an output that the backward reads was modified by an"
                 " inplace operation after the forward. Step the optimizer after the backward;"
@@ -130,7 +142,7 @@ class BackwardReplay:
                 " and direct_param_grads would skip it. Register it before the forward."
             )
 
-    def _load(self, grads: Sequence[Tensor | None]) -> Collection[int]:
+    def load(self, grads: Sequence[Tensor | None]) -> Collection[int]:
         """Fill the static output gradients. Return what only undefined ones would have reached."""
         is_partial, in_graph, shared = False, self._backward.grad_copy, self._backward.shared_grad
         for index, static in self._grad_outputs:
@@ -144,6 +156,8 @@ class BackwardReplay:
                 is_partial = True
             elif grad is not static:
                 static.copy_(grad)
+        if self._masks is not None:
+            self._masks.set([grads[index] is not None for index, _ in self._grad_outputs])
         if not is_partial:
             return ()
         reach = self._record.reach

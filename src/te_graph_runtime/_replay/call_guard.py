@@ -9,16 +9,21 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._compat import cuda, torch_private
+from .._core import memory
+from .._graphs.module_state import SETUP
 from .._graphs.records import CapturedLayer
 from .._guards import quantization
 from ..errors import Cause, Mismatch
 from . import autograd_node
 
 #: Frameworks that schedule with `_order` rely on these being replayed as if they matched.
-_TOLERATED = (Cause.DTYPE, Cause.UNCAPTURED_TENSOR)
+_TOLERATED = (Cause.DTYPE, Cause.UNCAPTURED_TENSOR, Cause.GRAD_MODE, Cause.SIDE_EFFECT)
+_STRIDED = torch.strided
+_ALIASED = Mismatch(Cause.STRUCTURE, "it writes to an argument that shares memory with another")
 _FROZEN = Mismatch(Cause.PARAMETER, "a parameter was frozen after the capture")
 
 
@@ -45,6 +50,10 @@ class CallGuard:
         self._asks_frozen = record.options.direct_param_grads or not self._may_freeze
         #: With direct gradients: whether a parameter had been frozen by the last call.
         self.has_frozen = False
+        #: Why no call may replay for now, whatever its arguments.
+        self.obstacle = record.obstacle or (SETUP if record.needs_setup_call else None)
+        is_keyed = record.grad_mode is not None
+        self._is_special = bool(record.loaded or record.mutated_inputs or is_keyed)
 
     def check(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool, tolerated: list[Mismatch]
@@ -59,6 +68,7 @@ class CallGuard:
                     and value.shape == shape
                     and value.dtype is dtype
                     and value.get_device() == device
+                    and value.layout is _STRIDED
                 ):
                     break
             else:
@@ -84,12 +94,39 @@ class CallGuard:
             return mismatch
         if self._caches_weights:
             quantization.first_microbatch(kwargs)
+        if self._is_special or self.obstacle is not None:
+            if isinstance(found := self._check_rare(tensors, grad, tolerated), Mismatch):
+                return found
+            tensors = found
         if mismatch := self._module_guard.mismatch():
             return mismatch
         if self._asks_frozen:
-            self.has_frozen = self._module_guard.addresses.has_frozen()
+            self.has_frozen = self._module_guard.has_frozen()
             if self.has_frozen and not self._may_freeze:
                 return _FROZEN
+        return tensors
+
+    def _check_rare(
+        self, tensors: Sequence[Tensor], grad: bool, tolerated: list[Mismatch]
+    ) -> Sequence[Tensor] | Mismatch:
+        """Check what few graphs need checked. Return the tensors with those of the state."""
+        record, problems = self._record, [self.obstacle] if self.obstacle else []
+        if record.grad_mode not in (None, grad):
+            was = "on" if record.grad_mode else "off"
+            words = f"its forward depends on the grad mode, which was {was} at capture"
+            problems.insert(0, Mismatch(Cause.GRAD_MODE, words))
+        for problem in problems:
+            if not (record.is_scheduled and problem.cause in _TOLERATED):
+                return problem
+            tolerated.append(problem)
+        state = record.loaded.gather()
+        if isinstance(state, Mismatch):
+            return state
+        tensors = [*tensors, *state]
+        for index in record.mutated_inputs:
+            others = (tensor for i, tensor in enumerate(tensors) if i != index)
+            if any(memory.may_overlap(tensors[index], other) for other in others):
+                return _ALIASED
         return tensors
 
     def _is_dead_end(self, tensor: Tensor) -> bool:

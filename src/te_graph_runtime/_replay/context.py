@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -49,12 +49,13 @@ class ReplayContext:
     repeats: ReplayContext | None = None
     is_recomputation = False
     is_direct = False
-    copies_outputs = False
+    is_checkpointed = False
     updates_scales = False
     #: Whether a later graph has already written into this one's gradient buffers.
     has_received = False
     rng_position = (0, 0)
-    #: The sum of the versions, at the forward, of what the backward reads.
+    #: What the backward reads that the caller can change, and the sum of its versions at first.
+    saved: Sequence[Tensor] = ()
     versions = 0
     #: For inputs that are another replay's output: that call, the output's index and the tensor.
     sources: Mapping[int, tuple[ReplayContext, int, Tensor]] = {}

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from .._compat import megatron, torch_private
+from .._compat import dict_versions, megatron, torch_private
 from .._core import memory
 from .._graphs.packing import PackedGradients
 
@@ -49,6 +49,8 @@ class DirectGradients:
     def __init__(self, parameters: Sequence[Tensor], packed: PackedGradients, lends: bool) -> None:
         self._parameters = parameters
         self._attributes = [vars(parameter) for parameter in parameters]
+        self._is_told, self._has_main_grads = dict_versions.watch(self._attributes), False
+        self._epoch: object = None
         self._packed = packed
         self._lends = lends
         self._static = packed.split(packed.chunks)
@@ -74,7 +76,11 @@ class DirectGradients:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
         current = list(map(_grad_of, self._parameters))
         was_added_to, self._was_added_to = self._was_added_to, True
-        if unused or any(map(operator.contains, self._attributes, _MAIN_GRADS)):
+        epoch = dict_versions.epoch() if self._is_told else None
+        if epoch is None or epoch is not self._epoch:
+            self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
+            self._epoch = epoch
+        if unused or self._has_main_grads:
             self._accumulate_each(current, unused)
         elif self._home and self._home.is_exactly(current):
             for chunk, static in zip(self._home.chunks, self._packed.chunks, strict=True):

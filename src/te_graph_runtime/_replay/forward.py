@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import cuda, torch_private
-from .._core import memory, trees
+from .._core import memory
 from .._core.signature import EVENT, STREAM
 from .._graphs.records import CapturedLayer
 from . import autograd_node
@@ -17,7 +17,7 @@ from .backward import BackwardReplay
 from .call_guard import CallGuard
 from .checkpoint import Region
 from .context import GraphState, ReplayContext, ReplayHandle
-from .output_policy import OutputPolicy
+from .output_lender import OutputLender
 
 
 class ForwardReplay:
@@ -31,19 +31,18 @@ class ForwardReplay:
         state = GraphState.INFERENCE if record.is_for_inference else GraphState.TRAINING
         backward = BackwardReplay(record) if record.backward else None
         self.handle = ReplayHandle(record.name, state, backward)
-        self._inputs, self._outputs = record.inputs, record.outputs
-        self._output_policy = OutputPolicy(record)
-        self._is_bare_output = isinstance(record.output_template, trees.TensorSpec)
+        self._inputs, self._lender = record.inputs, OutputLender(record)
+        self._stored = record.stored or None
+        self._is_bare_output = record.layout.is_one_tensor
+        self._writes_inputs = bool(record.mutated_inputs or record.unversioned_inputs)
         self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
         # A caller can hold a static input only if an output aliases it, or through an export.
         static = {memory.address(tensor) for tensor in record.inputs} - {0}
-        exposed = record.options.keep_graph or static & set(map(memory.address, record.outputs))
+        outputs = set(map(memory.address, record.outputs if record.is_scheduled else ()))
+        exposed = record.options.keep_graph or static & outputs
         self._exposed = static if exposed else None
-        extras = (exposed, record.mutated_inputs, record.quantization, record.stage, backward)
-        self._sole_input: Tensor | None = None
-        if self._is_bare_output and len(record.inputs) == 1:
-            if not (record.options.clone_outputs or any(extras)):
-                self._sole_input = memory.versioned_with(record.outputs[0], record.inputs[0])
+        extras = (self._writes_inputs, self._stored, record.quantization, record.stage, backward)
+        self._is_minimal = self._is_bare_output and len(record.inputs) == 1 and not any(extras)
         # Stands in for the parameters when they are not inputs of the node.
         self._anchor = torch.empty((), device=cuda.TYPE, requires_grad=True)
         self._accumulators: list[Any] = []
@@ -61,13 +60,15 @@ class ForwardReplay:
         record, pool = self.record, self._pool
         if raw_stream != pool.raw_stream:
             pool.switch_stream(self.device, raw_stream)
-        if not (grad or kwargs) and self._sole_input is not None and pool.last_index == 1:
-            if not (torch_private.in_function_forward() or torch_private.is_profiling()):
-                # All that is left of the general path when a graph is alone in its pool.
-                self.count += 1
-                self._sole_input.copy_(tensors[0])
-                record.forward.launch()
-                return self._outputs[0].detach()
+        if self._is_minimal and not (grad or kwargs) and pool.last_index == 1:
+            lender = self._lender
+            if lender.is_lending and lender.users() == lender.idle_users:
+                if not (torch_private.in_function_forward() or torch_private.is_profiling()):
+                    # All that is left of the general path when a graph is alone in its pool.
+                    self.count += 1
+                    self._inputs[0].copy_(tensors[0])
+                    record.forward.launch()
+                    return lender.lent[0].detach()
 
         if grad and (record.has_trainable_parameters or any(t.requires_grad for t in tensors)):
             if raw_stream != self._raw_stream:
@@ -78,11 +79,13 @@ class ForwardReplay:
             is_reentrant = torch_private.in_function_forward()
             if is_reentrant and (backward := self.handle.backward) and backward.direct:
                 backward.direct.is_unobserved()  # DDP shows only in this pass.
-            copies = self._output_policy.copies(False, grad, is_reentrant or region is not None)
-            outputs = self._launch(tensors, kwargs, copies, None)
+            self.launch(tensors, kwargs, None)
+            outputs = self._lender.hand_over(raw_stream, False)[0]
             if region is not None:
                 region.note(self.handle, None)
-        return outputs[0] if self._is_bare_output else record.output_template.build(iter(outputs))
+        if self._stored is not None:
+            self._stored.assign(grad)
+        return outputs[0] if self._is_bare_output else record.layout.build(outputs, tensors)
 
     def forget_accumulators(self) -> None:
         """Let the parameters' accumulators die: each is tied to the stream that created it."""
@@ -103,7 +106,7 @@ class ForwardReplay:
             call.stream, call.event = kwargs.get(STREAM), kwargs.get(EVENT)
         if region is not None:
             region.note(self.handle, call)
-        call.copies_outputs = self._output_policy.copies(True, True, region is not None)
+            call.is_checkpointed = True
         backward = self.handle.backward
         if backward is None:
             return autograd_node.apply(launch, call, kwargs, *tensors, self._anchor)
@@ -136,22 +139,21 @@ class ForwardReplay:
         backward = self.handle.backward
         if backward is not None and backward.recompute_rng is not None:
             call.rng_position = backward.recompute_rng.position()
-        outputs = self._launch(tensors[: len(self._inputs)], kwargs, call.copies_outputs, call)
+        self.launch(tensors[: len(self._inputs)], kwargs, call)
+        is_awaited = backward is not None and not call.is_checkpointed
+        outputs, are_aliases = self._lender.hand_over(self._raw_stream or 0, is_awaited)
         if self._constant_outputs:
             node.mark_non_differentiable(*[outputs[index] for index in self._constant_outputs])
         if backward is not None:
             pending = call.repeats if call.is_recomputation else call
             if pending is not None:
-                backward.expect(pending)
+                backward.expect(pending, self._lender.lent if are_aliases else None)
         return outputs
 
-    def _launch(
-        self,
-        tensors: Sequence[Tensor],
-        kwargs: Mapping[str, Any],
-        copies: bool,
-        call: ReplayContext | None,
-    ) -> tuple[Tensor, ...]:
+    def launch(
+        self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], call: ReplayContext | None
+    ) -> None:
+        """Load the inputs and launch the graph, which leaves its outputs in the static buffers."""
         record, inputs = self.record, self._inputs
         self._pool.prepare(self.capture_index, self.name)
         self.count += 1
@@ -176,16 +178,12 @@ class ForwardReplay:
         else:
             record.forward.launch()
 
-        for index in record.mutated_inputs:
-            tensors[index].copy_(self._inputs[index])
-        outputs = self._outputs
-        if copies:
-            return tuple(map(Tensor.clone, outputs))
-        if call is None or not call.is_recomputation:
-            torch_private.bump_versions(outputs)  # A node that saved an old output will now raise.
-        return (
-            (outputs[0].detach(),) if self._is_bare_output else tuple(map(Tensor.detach, outputs))
-        )
+        if self._writes_inputs:
+            for index in record.mutated_inputs:
+                tensors[index].copy_(self._inputs[index])
+            for index in record.unversioned_inputs:
+                if not memory.is_expanded(tensors[index]):
+                    tensors[index].data.copy_(self._inputs[index])
 
     def _unaliased(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy the tensors that lie in a static input, which loading the inputs overwrites."""

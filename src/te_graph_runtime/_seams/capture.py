@@ -58,7 +58,7 @@ class Capture:
     @contextlib.contextmanager
     def scope(self, modules: Any, samples: Any) -> Iterator[None]:
         modules = arguments.as_tuple(modules)
-        records_grad = (
+        records_grad = not self.frontend.is_forward_only and (
             torch.is_grad_enabled()
             or self.frontend.needs_backward
             or all(module.training for module in modules)
@@ -126,7 +126,7 @@ class Capture:
         records = []
         for (entry, layer), record in zip(self._layers, self._session.finish(), strict=True):
             module, ran, wgrad = record.module, visited.get(entry, ()), None
-            register = functools.partial(register_fp8, module, ran)
+            register = functools.partial(register_fp8, module)
             guard = quantization.guard_for(
                 record.name, ran, quantized[id(module)], self._options.calibrating, recipe, register
             )

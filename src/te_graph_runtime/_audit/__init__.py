@@ -1,0 +1,1 @@
+"""Compare graphs with eager calls, to find what no guard can see."""

@@ -1,0 +1,78 @@
+"""When and how one graph is checked against the forward that it was captured from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._compat import megatron, torch_private
+from .._replay.forward import ForwardReplay
+from .._tracing.operator_trace import Operator, OperatorTrace, first_difference
+from ..errors import Cause, Mismatch
+from .comparison import Comparison
+
+#: The calls between two audits double up to this number.
+LONGEST_INTERVAL = 8192
+
+
+class Auditor:
+    """Audits calls 1, 4, 8, 16 and so on of one graph, and retires it on a difference.
+
+    The first is `compare`d: both routes run on copies, and are undone. Later ones run eagerly as
+    real calls under `watch`, unless an eager call would not give what a replay does.
+    """
+
+    def __init__(self, replay: ForwardReplay) -> None:
+        self._replay, self._record = replay, replay.record
+        self._calls, self._due = 0, 1
+
+    def is_due(self) -> bool:
+        """Count a call that could replay, and say whether it is one to audit."""
+        self._calls += 1
+        if self._calls < self._due:
+            return False
+        self._due = max(4, self._due + min(self._due, LONGEST_INTERVAL))
+        return True
+
+    def needs_a_real_call(self) -> bool:
+        record = self._record
+        if self._calls == 1 or record.without_eager_route or record.is_compiled:
+            return False
+        if torch_private.in_function_forward():  # A checkpoint would run the eager call twice.
+            return False
+        owned = record.backward.owned if record.backward else ()
+        fills_main_grad = any(megatron.main_grad(parameter) is not None for parameter in owned)
+        return not (record.options.direct_param_grads and fills_main_grad)
+
+    def watch(self, run: Callable[[], Any]) -> tuple[Any, Mismatch | None]:
+        with OperatorTrace() as trace:
+            result = run()
+        return result, self._verdict(self._difference(trace.operators))
+
+    def compare(
+        self,
+        original: Callable[..., Any],
+        call: tuple[Sequence[Any], Mapping[str, Any]],
+        tensors: Sequence[Tensor],
+        keywords: Mapping[str, Any],
+    ) -> Mismatch | None:
+        """`call` is for the `original` forward, and `tensors` and `keywords` for the replay."""
+        comparison = Comparison(self._replay, original, call, tensors, keywords)
+        words = self._difference(comparison.trace())
+        if words is None and self._calls == 1:
+            words = comparison.replay_and_compare()
+        return self._verdict(words)
+
+    def _difference(self, operators: Sequence[Operator]) -> str | None:
+        if self._record.draws_on_the_host:  # That was reported, and makes any two calls differ.
+            return None
+        fixed = {id(guard.tensor()) for guard in self._record.module_guard.snapshot.loose}
+        return first_difference(self._record.operators, operators, fixed)
+
+    def _verdict(self, words: str | None) -> Mismatch | None:
+        if words is None:
+            return None
+        self._replay.guard.obstacle = Mismatch(Cause.AUDIT, f"an audit retired its graph: {words}")
+        return self._replay.guard.obstacle

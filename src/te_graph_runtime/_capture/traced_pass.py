@@ -1,0 +1,84 @@
+"""One eager pass with every trace on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+
+from torch import nn
+
+from .._compat import cuda, modes
+from .._core import trees
+from .._tracing import generators
+from .._tracing.attribute_state import AttributeState, Change
+from .._tracing.attribute_trace import AttributeTrace
+from .._tracing.operator_trace import OperatorTrace
+from .state_restorer import StateRestorer
+
+
+class TracedPass:
+    """What a pass read, wrote, drew, called and stored. The restorer is shown all it changes."""
+
+    def __init__(self, restorer: StateRestorer, is_deep: bool) -> None:
+        self._restorer, self._is_deep = restorer, is_deep
+        self._before: dict[nn.Module, AttributeState] = {}
+        self.memory = restorer.memory_trace()
+        self._attributes = AttributeTrace(self._meet)
+        self._operators = OperatorTrace(self.memory.expose)
+        self.reads, self.operators = self._attributes.reads, self._operators.operators
+        #: The tensors that it left on modules, and all attributes that it gave another value.
+        self.changes: list[Change] = []
+        self.reassigned: dict[nn.Module, set[str]] = {}
+        self.drew_on_the_host = False
+
+    @contextlib.contextmanager
+    def running(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Trace the block. Other modules than these are met when it first touches them."""
+        for module in modules:
+            self._note(module)
+        on_the_host = list(self._restorer.host_generators)
+        positions = list(map(generators.position, on_the_host))
+        try:
+            with modes.uncompiled(), self._attributes.watching(), self._operators, self.memory:
+                yield
+        finally:
+            for module, before in self._before.items():
+                self.changes += before.changes()
+                self.reassigned[module] = before.reassigned()
+            self._before.clear()
+        self.drew_on_the_host = positions != list(map(generators.position, on_the_host)) or any(
+            generator.device.type != cuda.TYPE for generator in self.memory.generators.values()
+        )
+
+    def keep_only(self, modules: Iterable[nn.Module]) -> None:
+        """Forget the other modules, such as those that the forward builds for one call."""
+        known = set(modules)
+        self.changes = [change for change in self.changes if change.path.module in known]
+        self.reads = {module: names for module, names in self.reads.items() if module in known}
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether some of its operators came from code that ``torch.compile`` would have run."""
+        return self._operators.has_met_compiled_code
+
+    @property
+    def stores(self) -> set[tuple[Hashable, ...]]:
+        """Where it stored tensors, and the constants that it stored beside them."""
+        return {
+            (path, how, *(leaf.key for leaf in leaves if _is_value(leaf)))
+            for path, how, value, _ in self.changes
+            for leaves in [trees.template("", value, host=True).leaves()]
+        }
+
+    def _meet(self, module: nn.Module) -> None:
+        if module not in self._before:
+            with modes.untraced():
+                self._note(module)
+
+    def _note(self, module: nn.Module) -> None:
+        self._restorer.meet(module, self._is_deep)
+        self._before[module] = AttributeState(module, self._is_deep)
+
+
+def _is_value(leaf: trees.TensorSpec | trees.Constant) -> bool:
+    return isinstance(leaf, trees.Constant) and not leaf.is_opaque

@@ -1,0 +1,122 @@
+"""Tensors that a forward keeps on its modules from call to call.
+
+A graph never reads or writes these in place. What the forward reads is loaded into static inputs
+of its own, like an argument. What it stores is an output, and each replay assigns a copy. So the
+module holds ordinary tensors, whichever graph or eager call made them, and whoever else has them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import trees
+from .._core.attributes import MISSING, AttributePath, Store
+from .._tracing.attribute_state import Change
+from ..errors import Cause, Mismatch, ReplayError
+from .outputs import renewer
+
+SETUP = Mismatch(Cause.SETUP, "its state is not set up yet")
+
+
+class LoadedState:
+    """The state that one graph reads, and the static inputs that it reads it from."""
+
+    def __init__(self, paths: Sequence[AttributePath], required: Sequence[AttributePath]) -> None:
+        """At the `required` places the forward only looks whether something is there."""
+        self._paths, self._required = paths, required
+        values = [path.get() for path in paths]
+        self._templates = [trees.template(p.name, v) for p, v in zip(paths, values, strict=True)]
+        self.inputs = [tensor.detach().clone() for tensor in trees.flatten(values)[0]]
+
+    def __bool__(self) -> bool:
+        return bool(self._paths or self._required)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Put the static inputs in the state's place, for a captured pass."""
+        inputs = map(Tensor.detach, self.inputs)  # The forward may give these other ``.data``.
+        with contextlib.ExitStack() as stack:
+            for path, template in zip(self._paths, self._templates, strict=True):
+                if [*trees.all_tensors(value := path.get())]:
+                    stack.callback(path.store, Store.ASSIGN, value)
+                    path.store(Store.ASSIGN, template.build(inputs))
+            yield
+
+    def gather(self) -> list[Tensor] | Mismatch:
+        """Return the tensors to load for a call, or how the state differs from the captured."""
+        tensors: list[Tensor] = []
+        problems: list[Mismatch] = []
+        for path, template in zip(self._paths, self._templates, strict=True):
+            template.match(value := path.get(), tensors, problems)
+            if problems:
+                detail = problems[0].detail
+                return SETUP if _is_blank(value) else Mismatch(Cause.ATTRIBUTE, detail)
+        if any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled():
+            return Mismatch(Cause.ATTRIBUTE, "the state on its module now needs a gradient")
+        return SETUP if any(_is_blank(path.get()) for path in self._required) else tensors
+
+
+class StoredState:
+    """The tensors that one graph leaves on modules, and where."""
+
+    def __init__(
+        self,
+        changes: Sequence[Change],
+        keep: Callable[[Tensor], Tensor],
+        is_external: Callable[[Tensor], bool],
+    ) -> None:
+        self._places = [(change.path, change.how) for change in changes]
+        self._template = trees.template("", [change.value for change in changes], host=True)
+        named = [(t, c.path.name) for c in changes for t in trees.all_tensors(c.value)]
+        self._order = [id(tensor) for tensor, _ in named]
+        self._sources = {
+            id(t): (
+                renewer(t if is_external(t) else keep(t), is_external(t)),
+                t.requires_grad,
+                name,
+            )
+            for t, name in named
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def assign(self, grad: bool) -> None:
+        """Store what the last replay computed. `grad` is whether autograd was recording it."""
+        fresh = {}
+        for key, (renew, requires_grad, name) in self._sources.items():
+            fresh[key] = renew()
+            if grad and requires_grad:
+                fresh[key] = _dead_end(name, fresh[key].requires_grad_())
+        values = self._template.build(map(fresh.__getitem__, self._order))
+        for (path, how), value in zip(self._places, values, strict=True):
+            path.store(how, value)
+
+
+class _DeadEnd(torch.autograd.Function):
+    """Marks a stored tensor that would have had a history in eager."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, tensor: Tensor) -> Tensor:
+        ctx.attribute = name
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise ReplayError(
+            f"No gradient can flow through `{ctx.attribute}`, which a graphed forward stores on its"
+            " module. Return it from the forward."
+        )
+
+
+_dead_end: Any = _DeadEnd.apply
+
+
+def _is_blank(value: Any) -> bool:
+    """Say whether a value is what state starts as: nothing, None, a number or an empty list."""
+    return value is MISSING or not any(tensor.numel() for tensor in trees.all_tensors(value))

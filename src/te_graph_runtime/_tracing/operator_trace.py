@@ -1,0 +1,137 @@
+"""Note the torch functions that a forward calls, with their scalar arguments and the user's line.
+
+This is the forward as its Python sees it, so it is the same with and without grad mode or an
+autocast cache, and watching it changes no kernel.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Collection, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._compat import cuda, modes
+from .._core import trees
+from ..errors import PACKAGE
+from .memory_trace import tensors_in
+
+# What these call follows from the grad mode and from their own caches, and not from the forward.
+_UNWATCHED = (
+    *(PACKAGE, "transformer_engine", "torch.utils.", "torch.autograd", "torch.distributed"),
+    *("torch.random", "torch.cuda"),
+)
+# A forward may choose these by its arguments' strides, and they change no number.
+_UNLISTED = ("__get__", "contiguous")
+_LIBRARIES = (PACKAGE, "torch", "contextlib")
+
+
+class Operator(NamedTuple):
+    """One call of a torch function."""
+
+    name: str
+    #: In words: a tensor's dtype and shape, or any other value itself.
+    arguments: tuple[str, ...]
+    line: str
+    #: The ids of the tensors among the arguments.
+    tensors: Sequence[int] = ()
+
+
+class OperatorTrace(TorchFunctionMode):
+    """Collects `operators`. The first stands for the backend switches, such as TF32."""
+
+    def __init__(self, on_address: Callable[[Tensor], None] | None = None) -> None:
+        """`on_address` is told of each tensor whose ``data_ptr()`` the forward takes."""
+        super().__init__()
+        switches = tuple(f"{name}={value}" for name, value in cuda.backend_switches().items())
+        self.operators = [Operator("torch's settings", switches, "")]
+        self._on_address = on_address
+        self.has_met_compiled_code = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        if name == "data_ptr":
+            if self._on_address is not None:
+                self._on_address(args[0])
+        elif name == "__setitem__" or (name not in _UNLISTED and [*tensors_in([result])]):
+            if (line := _users_line(sys._getframe(1))) is not None:
+                arguments = *map(_text, args), *(f"{k}={_text(v)}" for k, v in kwargs.items())
+                tensors = list(map(id, tensors_in((*args, *kwargs.values()))))
+                self.operators.append(Operator(name, arguments, line, tensors))
+            if not self.has_met_compiled_code and self._on_address is not None:
+                self.has_met_compiled_code = _is_compiled(sys._getframe(1))
+        return result
+
+
+def first_difference(
+    captured: Sequence[Operator], now: Sequence[Operator], fixed: Collection[int] = ()
+) -> str | None:
+    """Say in words where two traces part. A tensor whose id is in `fixed` must be the same one."""
+    line = next((operator.line for operator in now if operator.line), "")
+    for old, new in itertools.zip_longest(captured, now):
+        line = (new or old).line or line
+        where = f" at {line}" if line else ""
+        if old is None or new is None or old.name != new.name:
+            was, is_now = (f"`{each.name}`" if each else "nothing more" for each in (old, new))
+            return f"the graph runs {was}{where}, but eager now runs {is_now}"
+        for was, is_now in itertools.zip_longest(old.arguments, new.arguments):
+            if was != is_now:
+                return f"the graph has {was} for `{old.name}`{where}, but eager now has {is_now}"
+        for then, since in zip(old.tensors, new.tensors, strict=False):
+            if then in fixed and then != since:
+                return f"`{old.name}`{where} now gets another tensor than the graph reads"
+    return None
+
+
+def drift(traces: Sequence[Sequence[Operator]]) -> str | None:
+    """Describe an argument that has another value in each of three or more traces."""
+    for calls in zip(*traces, strict=False):
+        if len({call.name for call in calls}) > 1:
+            break
+        for values in zip(*(call.arguments for call in calls), strict=False):
+            if len(set(values)) == len(traces):
+                return (
+                    f"`{calls[0].name}` at {calls[0].line} gets another value on every call"
+                    f" ({', then '.join(values)})"
+                )
+    return None
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Tensor):
+        with modes.without_torch_function():
+            shape = "nested" if value.is_nested else list(value.shape)
+            return f"{str(value.dtype).removeprefix('torch.')}{shape}"
+    if isinstance(value, slice):
+        return ":".join(map(_text, (value.start, value.stop, value.step)))
+    if isinstance(value, (list, tuple)):
+        return f"({', '.join(map(_text, value))})"
+    return repr(value) if isinstance(value, trees.VALUE_TYPES) else type(value).__name__
+
+
+def _users_line(frame: FrameType | None) -> str | None:
+    """Return the innermost line outside torch, or None for a call that is not watched."""
+    while frame and _home(frame) in modes.FORWARDING_MODULES:
+        frame = frame.f_back
+    if frame is None or _home(frame).startswith(_UNWATCHED):
+        return None
+    own = frame
+    while frame and (package := _home(frame).partition(".")[0]) in _LIBRARIES:
+        frame = None if package == PACKAGE else frame.f_back
+    frame = frame or own
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_compiled(frame: FrameType | None) -> bool:
+    while frame and not modes.is_compile_wrapper(frame):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _home(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,1 @@
+"""Whether a graph still does what its forward would."""

@@ -1,0 +1,168 @@
+"""The audit finds what no guard sees, and otherwise changes nothing."""
+
+import copy
+import functools
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from te_graph_runtime import FallbackError, FallbackWarning, graph_layers, make_graphed_callables
+from te_graph_runtime._compat import cuda, modes
+from tests.support import (
+    DEVICE,
+    Block,
+    Lambda,
+    both,
+    close,
+    grads,
+    linear,
+    pair,
+    randn,
+    stack,
+    step,
+)
+
+SCALE = 1.0
+
+
+def configured(config, **options):
+    return pair(Lambda(lambda layer, x: layer(x) * config.scale * SCALE), audit=True, **options)
+
+
+def train(model, steps=9):
+    return [step(model) for _ in range(steps)]
+
+
+def test_a_changed_global_retires_the_graph(monkeypatch):
+    models = configured(types.SimpleNamespace(scale=2))
+    both(models, lambda model: train(model, 3))
+    monkeypatch.setitem(globals(), "SCALE", 0.5)
+    words = r"has 1.0 for `mul` at .*test_audit.py:\d+, but eager now has 0.5"
+    with pytest.warns(FallbackWarning, match=words):
+        both(models, train, replays=[], fallbacks={"audit": 9})
+
+
+@pytest.mark.no_replay
+def test_a_change_before_the_first_call_never_reaches_a_result():
+    models = configured(config := types.SimpleNamespace(scale=2), on_fallback="error")
+    config.scale = 3
+    with pytest.raises(FallbackError, match=r"has 2 for .* now has 3"):
+        step(models[0])
+
+
+def test_another_tensor_in_a_closure_while_the_old_one_lives():
+    scales = randn(8), randn(8)
+    models = configured(config := types.SimpleNamespace(scale=scales[0]), on_fallback="silent")
+    both(models, lambda model: train(model, 3))
+    config.scale = scales[1]
+    both(models, step, replays=[], fallbacks={"audit": 1})
+
+
+def test_a_backend_switch(request):
+    models = pair(audit=True)
+    both(models, lambda model: train(model, 3))
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    with pytest.warns(FallbackWarning, match=r"TF32 matmul=False .* TF32 matmul=True"):
+        step(models[0])
+
+
+class _Escaping(torch.autograd.Function):
+    """Doubles its input, and its gradient, in one pass with a kernel that no graph records."""
+
+    @staticmethod
+    def double(x, escapes):
+        if not (escapes and cuda.is_capturing()):
+            return x * 2
+        with modes.untraced():
+            return torch.ones_like(x) if DEVICE == "cpu" else torch.empty_like(x)
+
+    @staticmethod
+    def forward(ctx, x, where):
+        ctx.where = where
+        return _Escaping.double(x, where == "output")
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _Escaping.double(grad, ctx.where == "gradient"), None
+
+
+@pytest.mark.parametrize("where", ["output", "gradient"])
+def test_a_kernel_that_escaped_the_capture(where):
+    models = pair(Lambda(lambda layer, x: _Escaping.apply(layer(x), where)), audit=True)
+    with pytest.warns(FallbackWarning, match=f"a replay's {where} .* escaped the capture"):
+        both(models, step, replays=["forward"], fallbacks={"audit": 1})
+    both(models, step, replays=[], fallbacks={"audit": 1})
+
+
+def stateful():
+    return nn.Sequential(Block(dropout=0.5), nn.BatchNorm1d(8, device=DEVICE), Block(dropout=0.5))
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("around", [None, True, False])
+def test_it_leaves_results_as_they_were(direct, around):
+    def run(model):
+        torch.manual_seed(1)
+        if around is None:
+            return train(model), grads(model), model[1].running_var
+        wrapped = functools.partial(checkpoint, model, use_reentrant=around)
+        return train(wrapped), grads(model), model[1].running_var
+
+    audited = stateful()
+    plain, options = copy.deepcopy(audited), {"direct_param_grads": direct, "on_fallback": "error"}
+    graphs = graph_layers(audited, lambda: audited(randn(grad=True)), audit=True, **options)
+    graph_layers(plain, lambda: plain(randn(grad=True)), **options)
+    close(run(audited), run(plain))
+    assert (
+        graphs.stats.eager["audit_call"] == (2 * 3 if around is None else 0)
+        and graphs.stats.replays >= 7 * 3
+    )
+
+
+def test_a_pipeline_is_audited_without_eager_calls():
+    config = types.SimpleNamespace(scale=2)
+    module = Lambda(lambda layer, x: layer(x) * config.scale)
+    (graphed,) = make_graphed_callables((module,), ((randn(),),), _order=[1, -1], audit=True)
+    for _ in range(7):
+        graphed(randn()).sum().backward()
+    assert graphed.stats.replays == 7
+    config.scale = 3
+    with pytest.raises(FallbackError, match="an audit retired"):
+        graphed(randn())
+
+
+def test_a_long_run_has_few_audits():
+    graphed, _ = pair(nn.Tanh(), (randn(),), audit=True)
+    for _ in range(1000):
+        graphed(torch.ones(4, 8, device=DEVICE))
+    assert graphed.stats.eager == {"audit_call": 8}
+
+
+@pytest.mark.parametrize(("value", "count"), [("1", 1), (" True ", 1), ("0", 0), ("", 0)])
+def test_the_variable(value, count, monkeypatch):
+    monkeypatch.setenv("TE_GRAPH_RUNTIME_AUDIT", value)
+    models = stack(1)
+    both(models, lambda model: train(model, 4))
+    assert models[0][0].stats.eager["audit_call"] == count
+
+
+def test_a_bad_value_of_the_variable(monkeypatch):
+    monkeypatch.setenv("TE_GRAPH_RUNTIME_AUDIT", "often")
+    with pytest.raises(ValueError, match="TE_GRAPH_RUNTIME_AUDIT must be 1 or 0"):
+        pair()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_compiled_layer_with_dropout_passes():
+    def run(**options):
+        torch.manual_seed(0)
+        layer = torch.compile(nn.Sequential(linear(), nn.Dropout(0.5)))
+        make_graphed_callables(layer, (randn(grad=True),), on_fallback="error", **options)
+        return train(layer), layer.forward.stats.replays
+
+    close(run(audit=True), run())
