@@ -16,7 +16,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 _get_rng_state, _set_rng_state = torch.get_rng_state, torch.set_rng_state
 _capturing = []
 _pools = {}
+_reservations = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
+
+
+class _Reservation:
+    """Keeps the memory of a pool's graphs, as the allocator does."""
+
+    def __init__(self):
+        self.memory = []
 
 
 def _alias(value):
@@ -36,6 +44,17 @@ def _storages(values):
     return {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
 
 
+def _finished(func, *args, **kwargs):
+    """Run an operator to its end. A collective over gloo would go on in another thread."""
+    result = func(*args, **kwargs)
+    for leaf in tree_leaves(result) if "c10d" in func.namespace else ():
+        if isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()
+        elif func.namespace == "_c10d_functional":
+            torch.ops._c10d_functional.wait_tensor(leaf)
+    return result
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -47,19 +66,21 @@ class _Recorder(TorchDispatchMode):
             return NotImplemented  # A DTensor, say: its own operators come here next.
         if func is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
-        if func.is_view or torch.Tag.inplace_view in func.tags:
+        if func.is_view or torch.Tag.inplace_view in func.tags or "_wrap_tensor" in func.name():
             return func(*args, **kwargs)
         inputs = _storages((args, kwargs))
         for address, storage in inputs.items():  # Any of them: BatchNorm's schema hides its writes.
             if address not in self.allocated and address not in self.originals:
                 self.originals[address] = storage, storage.clone()
         call = tree_map(_alias, (args, kwargs))
-        result = func(*args, **kwargs)
+        result = _finished(func, *args, **kwargs)
         self.allocated |= {a: s for a, s in _storages(result).items() if a not in inputs}
         targets = [_alias(leaf) for leaf in tree_leaves(result)]
 
         def repeat():
-            for target, value in zip(targets, tree_leaves(func(*call[0], **call[1])), strict=True):
+            for target, value in zip(
+                targets, tree_leaves(_finished(func, *call[0], **call[1])), strict=True
+            ):
                 if isinstance(target, torch.Tensor) and target.data_ptr() != value.data_ptr():
                     target.copy_(value)
 
@@ -89,6 +110,7 @@ class Graph(_Replayable):
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self._pool = _pools.setdefault(pool, []) if pool else []
+        self._reservation = _reservations.get(pool) or _Reservation()
         self._pool.append(weakref.ref(self))
         self._rng, self._recorder = _get_rng_state(), _Recorder()
         _capturing.append(self._recorder.__enter__())
@@ -100,7 +122,8 @@ class Graph(_Replayable):
             storage.copy_(original)
         _set_rng_state(self._rng)
         self.operations, self.allocated = recorder.operations, recorder.allocated
-        del self._recorder
+        self._reservation.memory.append(self.allocated)
+        del self._recorder, self._reservation
 
     def reset(self):
         self.operations, self.allocated = None, {}
@@ -177,7 +200,7 @@ def install():
         graph=_graph,
         graph_pool_handle=pool_handle,
         stream=_on_stream,
-        synchronize=lambda: None,
+        synchronize=lambda device=None: None,
     )
     vars(cuda).update(
         TYPE="cpu",
@@ -187,4 +210,5 @@ def install():
         is_capturing=lambda: bool(_capturing),
         raw_stream=lambda device: _streams[-1].cuda_stream,
         reserve_blas_workspaces=lambda stream: None,
+        reserve_pool=lambda pool: _reservations.setdefault(pool, _Reservation()),
     )

@@ -45,6 +45,8 @@ extern "C" __global__ void set_condition(cudaGraphConditionalHandle handle, cons
 }
 """
 
+_exported_devices: set[int] = set()
+
 
 class ExportedGraph:
     """One captured pass, as `export` returns it.
@@ -64,10 +66,12 @@ class ExportedGraph:
         self._handle = replay.handle
         self.inputs, self.outputs = tuple(one.inputs.values()), tuple(one.outputs.values())
         self.tensors = one.inputs | one.outputs
-        self._outer = graph_nodes.new_definition()
+        with torch.cuda.device(replay.device):
+            self._outer = graph_nodes.new_definition()
+        _exported_devices.add(replay.device)
         self._child = graph_nodes.add_child(self._outer, one.graph.cuda_graph.raw_cuda_graph())
         # cuda.core ties a node's owner to the graph and to every copy and executable made of it.
-        scratch = torch.empty(1, dtype=torch.uint8, device="cuda")
+        scratch = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", replay.device))
         self._outer.memset(scratch.data_ptr(), 0, 1, dst_owner=(scratch, replay.record))
 
     @property
@@ -187,9 +191,21 @@ def add_while(
     return loop
 
 
-def launch(graph: Any) -> None:
-    """Launch an instantiated ``cuda.core`` graph on torch's current stream."""
-    graph_nodes.driver("cuGraphLaunch", graph.handle, torch.cuda.current_stream().cuda_stream)
+def launch(graph: Any, *, device: Any = None) -> None:
+    """Launch an instantiated ``cuda.core`` graph on torch's current stream of its device.
+
+    Parameters
+    ----------
+    graph
+        The graph to launch.
+    device
+        The graph's device. None means that of the passes that you have exported, or the current
+        one if those are on several.
+    """
+    if device is None and len(_exported_devices) == 1:
+        (device,) = _exported_devices
+    with torch.cuda.device(device):
+        graph_nodes.driver("cuGraphLaunch", graph.handle, torch.cuda.current_stream().cuda_stream)
 
 
 def _obstacle(record: CapturedLayer) -> str | None:

@@ -77,6 +77,8 @@ def describe(
     list of GraphInfo
         The rows of the table, one for each graph.
     """
+    import torch
+
     from ._compat import cuda, graph_nodes
     from ._inspect import captured_passes, drawing
 
@@ -87,7 +89,8 @@ def describe(
         for replay in each.replays:
             can_walk = replay.record.options.keep_graph and (picture or graph_nodes.is_available())
             for one in captured_passes.passes_of(each, replay):
-                nodes = graph_nodes.read(one.graph.cuda_graph) if can_walk else None
+                with torch.cuda.device(one.graph.device):
+                    nodes = graph_nodes.read(one.graph.cuda_graph) if can_walk else None
                 kernels = Counter(node.name for node in nodes or () if node.kind == "kernel")
                 rows.append(
                     GraphInfo(

@@ -71,6 +71,7 @@ class Cause(StrEnum):
     TENSOR = "tensor"
     ALLOCATOR = "allocator"
     SIDE_EFFECT = "side_effect"
+    GENERATOR = "generator"
     AUDIT = "audit"
     # Eager calls that are no fallback.
     SETUP = "setup"
@@ -79,6 +80,7 @@ class Cause(StrEnum):
     OUTER_CAPTURE = "outer_capture"
     AUDIT_CALL = "audit_call"
     RECOMPUTATION = "recomputation"
+    REPLICA = "replica"
 
 
 class Mismatch:

@@ -1,29 +1,70 @@
-"""DDP and FSDP2 in real processes, which must also tear down."""
+"""Real ranks, which must also tear down. With a GPU they share it over NCCL, and else use gloo."""
 
-from concurrent.futures import ThreadPoolExecutor
+import time
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from tests.support import ROOT, python
+from te_graph_runtime.testing import run_on_ranks
+from tests import cpu_graphs, launches
+from tests.adapters import collectives, data_parallel
 
 pytestmark = pytest.mark.slow
-SETUPS = [("gloo", 2), pytest.param("nccl", 1, marks=pytest.mark.gpu)]
 
 
-def outputs_of(scenario, backend, world_size, directory):
-    def rank_output(rank):
-        arguments = scenario, backend, rank, world_size, directory / "store"
-        return python("-m", "tests.adapters.distributed_worker", *arguments, path=[ROOT]).stdout
-
-    with ThreadPoolExecutor(world_size) as pool:
-        return [output.split()[-1] for output in pool.map(rank_output, range(world_size))]
-
-
-@pytest.mark.parametrize(("backend", "world_size"), SETUPS)
-@pytest.mark.parametrize("scenario", ["ddp", "fsdp"])
-def test_training_equals_eager(scenario, backend, world_size, tmp_path):
-    assert outputs_of(scenario, backend, world_size, tmp_path) == ["finished"] * world_size
+def in_turn(*scenarios):
+    torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        cpu_graphs.install()
+    launches.install()
+    with launches.counted() as launched:
+        results = [scenario() for scenario in scenarios]
+    assert launched["forward"] and launched["backward"]
+    return results
 
 
-def test_fsdp_layers_captured_by_hand(tmp_path):
-    assert outputs_of("fsdp_by_hand", "gloo", 1, tmp_path) == ["finished"]
+def exits_without_destroying_the_group():
+    collectives.never_reset()
+    dist.is_initialized = bool  # The launcher then leaves the group alone too.
+
+
+SCENARIOS = {
+    "ddp": [data_parallel.ddp],
+    "fsdp": [data_parallel.fsdp, data_parallel.fsdp_by_hand, collectives.fsdp1_is_refused_by_name],
+    "collectives": [
+        collectives.one_rank_logs_and_falls_back,
+        collectives.one_rank_may_not_fall_back_alone,
+        collectives.no_route_depends_on_the_collector,
+        collectives.never_reset,
+    ],
+    "tensor parallelism": [collectives.tensor_parallelism, exits_without_destroying_the_group],
+}
+
+
+@pytest.mark.parametrize("scenarios", SCENARIOS.values(), ids=SCENARIOS)
+def test_two_ranks_equal_eager(scenarios):
+    assert run_on_ranks(in_turn, *scenarios) == [[None] * len(scenarios)] * 2
+
+
+def test_fsdp_over_tensor_parallelism_equals_eager():
+    scenario = collectives.fsdp_over_tensor_parallelism
+    assert run_on_ranks(in_turn, scenario, world_size=4) == [[None]] * 4
+
+
+@pytest.mark.te
+def test_fp8_scales_are_reduced_over_the_ranks():
+    first, second = run_on_ranks(in_turn, collectives.amax_reduction)
+    assert first == second
+
+
+def one_rank_fails():
+    assert dist.get_rank() == 0, "rank one is unwell"
+    time.sleep(600)
+
+
+def test_the_launcher_reports_a_failure_and_a_hang():
+    with pytest.raises(Exception, match="rank one is unwell"):
+        run_on_ranks(one_rank_fails)
+    with pytest.raises(TimeoutError, match=r"Ranks \[0\] had not exited"):
+        run_on_ranks(time.sleep, 600, world_size=1, timeout=1)

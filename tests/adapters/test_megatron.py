@@ -1,13 +1,17 @@
 """The real Megatron-Core."""
 
+import contextlib
+import functools
 import importlib.util
 import itertools
 import json
+import os
 import types
 
 import pytest
 
-from te_graph_runtime import pipeline_order
+from te_graph_runtime import pipeline_order, replace_in_te
+from te_graph_runtime.testing import run_on_ranks
 from tests.support import ROOT, python
 
 pytestmark = [
@@ -24,9 +28,47 @@ def test_a_gpt_trains_with_the_same_losses_as_under_tes_function():
     assert list(results) == ["bf16", "fp8"]
     for result in results.values():
         losses = result["losses"]
-        assert losses["ours"] == losses["direct"] == losses["te"]
-        assert losses["ours"][-1] < losses["ours"][3]
-        assert result["replays"] == [20] * 12
+        assert losses["ours"] == losses["te"]
+        assert losses["ours"][-1] < losses["ours"][11]
+        assert result["replays"] == [12] * 12
+
+
+def train_under_both_functions(options):
+    os.environ.update(NVTE_ALLOW_NONDETERMINISTIC_ALGO="0", TORCHDYNAMO_DISABLE="1")
+    from megatron_job import Job, Trainer
+
+    job, results = Job(**options), []
+    job.initialize()
+    for swap in (contextlib.nullcontext, functools.partial(replace_in_te, on_fallback="error")):
+        trainer = Trainer(job)
+        losses = trainer.train(swap(), eager_steps=1, graphed_steps=2)
+        trainer.optimizer.offload_to_cpu()
+        trainer.optimizer.restore_from_cpu()
+        losses += [loss.item() for loss in trainer.step()]
+        parameters = (p for model in trainer.models for p in model.parameters())
+        results.append((losses, [p.double().sum().item() for p in parameters]))
+        if graphs := [graph for graph in trainer.graphs if hasattr(graph, "stats")]:
+            replays = sum(graph.stats.replays for graph in graphs)
+            writers = {type(g.replays[0].handle.backward.routes.writer).__name__ for g in graphs}
+        trainer.helper.delete_cuda_graphs()
+    return results, replays, writers
+
+
+PARALLELISMS = {
+    "data": {"layers": 2, "fp8": True, "one_mask": True},
+    "tensor and sequence": {"layers": 2, "tensor_ranks": 2, "fused_wgrad": True},
+    "interleaved pipeline": {"layers": 4, "pipeline_ranks": 2},
+}
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("options", PARALLELISMS.values(), ids=PARALLELISMS)
+def test_two_ranks_train_as_under_tes_function(options):
+    ranks = run_on_ranks(train_under_both_functions, {"microbatches": 2, **options})
+    for (theirs, ours), replays, writers in ranks:
+        assert ours == theirs
+        assert (replays, writers) == (2 * 2 * 3, {"MainGradients"})
+    assert len(ranks[-1][0][1][0]) == 2 * 4
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -128,7 +128,7 @@ def test_warm_up_and_capture_share_the_named_stream():
     streams, stream = [], torch.cuda.Stream()
     module = Lambda(lambda layer, x: streams.append(torch.cuda.current_stream()) or layer(x))
     models = pair(module, capture_stream=stream, capture_error_mode="relaxed")
-    assert streams == [stream] * 7  # Three traced passes, three of warm-up, and the capture.
+    assert streams == [stream] * 8  # Four traced passes, three of warm-up, and the capture.
     both(models, step)
 
 

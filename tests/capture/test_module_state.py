@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,8 +244,13 @@ def counted(self, x):
     return self.linear(x) * self.steps
 
 
-def on_an_object(self, x):
-    self.box.mean = 0.5 * self.box.mean + x.detach().mean()
+def flipped(self, x):
+    self.sign = -self.sign
+    return self.linear(x) * self.sign
+
+
+def in_a_closure(self, x, seen=[]):  # noqa: B006
+    seen[:] = [x.detach().mean()]
     return self.linear(x)
 
 
@@ -252,20 +259,105 @@ def by_step(self, x):
     return self.linear(x)
 
 
-class Box:
-    mean = 0
-
-
 @pytest.mark.no_replay
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
-        (counted, r"test_module_state.py:\d+ gets another value on every call \(1, then 2"),
-        (on_an_object, "keeps a tensor outside"),
+        (counted, r"one call has 3 for `mul` at .*test_module_state.py:\d+, but the next has 4"),
+        (flipped, "one call has -?1 for `mul`"),
+        (in_a_closure, "keeps a tensor outside"),
         (by_step, "`log` under a new key"),
     ],
 )
 def test_what_no_replay_would_do_runs_eagerly(forward, words):
-    models = pair(scripted(forward, steps=0, box=Box(), log={}))
+    models = pair(scripted(forward, steps=0, sign=1, log={}))
     falls_back(models, "side_effect", words)
     assert (models[0].steps, len(models[0].log)) == (models[1].steps, len(models[1].log))
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_cache_that_training_invalidates(validates):
+    def forward(self, x):
+        if self.training:
+            self.merged = None
+            return self.linear(x)
+        if self.merged is None:
+            self.merged = self.linear.weight.detach().t().clone()
+        return x @ self.merged
+
+    def run(model):
+        step(model)
+        with torch.no_grad():
+            model[0].linear.weight.mul_(2)
+        return validate(model)
+
+    runs = [lambda model: model(randn(grad=True)), *[validate] * validates]
+    models, _ = layered(nn.Sequential(scripted(forward, merged=None)), *runs, on_fallback="silent")
+    for _ in range(3):
+        both(models, run, fallbacks={"attribute": 1} if validates else {})
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Running(randn(8)), lambda: SimpleNamespace(mean=randn(8))]
+)
+def test_state_in_the_field_of_an_object_that_layers_share(make):
+    def forward(self, x):
+        self.running.mean = 0.5 * self.running.mean + x.detach().mean(0)
+        self.log.append(self.running.mean)
+        return self.linear(x) + self.running.mean
+
+    parts = {"running": make(), "log": []}
+    model = nn.Sequential(scripted(forward, **parts), scripted(forward, **parts))
+    models, _ = layered(model, on_fallback="error")
+    for _ in range(2):
+        both(models, lambda model: (step(model), model[0].running.mean, model[1].log))
+
+
+@dataclasses.dataclass
+class Running:
+    mean: torch.Tensor
+
+
+@pytest.mark.parametrize("audit", [False, True])
+def test_state_that_is_the_output_or_older_state(audit):
+    def forward(self, x):
+        y = self.linear(x) + self.older
+        self.newer, self.older = y.detach(), self.newer
+        return y
+
+    def run(model):
+        model(randn(grad=True)).relu_().sum().backward()
+        return model.newer, model.older
+
+    models = pair(scripted(forward, newer=randn(), older=randn()), audit=audit)
+    both(models, lambda model: [run(model) for _ in range(6)])
+
+
+def test_buffers_that_the_first_call_resizes():
+    def observe(self, x):
+        low = x.detach().amin(0)
+        low = torch.minimum(low, self.low) if self.low.numel() else low
+        self.low.resize_(8).copy_(low)
+        return self.linear(x)
+
+    module = scripted(observe)
+    module.register_buffer("low", randn(0))
+    both(pair(module), lambda model: [step(model) for _ in range(3)])
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_lazy_batch_norm():
+    models = [nn.Sequential(nn.LazyBatchNorm1d(device=DEVICE)) for _ in range(2)]
+    graph_layers(models[0], lambda: models[0](randn(grad=True)))
+    both(models, step)
+
+
+def test_a_cache_by_length():
+    def forward(self, x):
+        if len(x) not in self.tables:
+            self.tables[len(x)] = torch.arange(len(x), device=x.device)[:, None]
+        return self.linear(x) + self.tables[len(x)]
+
+    runs = [lambda model, rows=rows: model(randn(rows, 8)) for rows in (4, 6)]
+    models, _ = layered(nn.Sequential(scripted(forward, tables={})), *runs, on_fallback="silent")
+    both(models, lambda m: [step(m, randn(n, 8)) for n in (4, 6, 5, 4, 6)], fallbacks={"shape": 1})

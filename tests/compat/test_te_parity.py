@@ -1,5 +1,6 @@
 """Bit for bit against real Transformer Engine: its own function where that is right, and eager."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -343,3 +344,35 @@ def test_replace_in_te_and_back():
     graphed(data()[:64])
     assert graphed.stats.fallbacks == {"shape": 1}
     assert te.make_graphed_callables is te.graph.make_graphed_callables is original
+
+
+@pytest.mark.parametrize("forks_inside", [False, True])
+def test_graphs_follow_a_trackers_forks_and_new_states(forks_inside):
+    tracker = te.distributed.CudaRNGStatesTracker()
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            x = nn.functional.dropout(super().forward(x), 0.5)
+            with tracker.fork() if forks_inside else contextlib.nullcontext():
+                return nn.functional.dropout(x, 0.5)
+
+    def forked(model):
+        with tracker.fork():
+            return model(data())
+
+    def training(is_graphed):
+        torch.manual_seed(0)
+        tracker.reset()
+        tracker.add("model-parallel-rng", 7)
+        model = nn.Sequential(*(Noisy(WIDTH, WIDTH).cuda().bfloat16() for _ in range(2)))
+        graphs = is_graphed and graph_layers(model, lambda: forked(model), on_fallback="silent")
+        saved = {name: state.clone_state() for name, state in tracker.get_states().items()}
+        with torch.no_grad():
+            seen = [forked(model), forked(model), model(data())]
+            tracker.set_states(saved)
+            seen += [forked(model), forked(model), data()]
+        return seen, graphs and graphs.stats
+
+    actual, stats = training(True)
+    torch.testing.assert_close(actual, training(False)[0], rtol=0, atol=0)
+    assert (stats.replays, stats.fallbacks) == ((8, {"generator": 2}) if forks_inside else (10, {}))

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from te_graph_runtime import FallbackWarning, graph_layers
 from tests.support import DEVICE, Block, both, close, linear, randn, step
@@ -157,3 +158,13 @@ def test_shapes_that_the_first_layers_cannot_tell_apart():
     for rows in (2, 6, 2):
         both((model, twin), lambda each, rows=rows: forward(each, rows).square().sum().backward())
     assert [len(graphed.replays) for graphed in handle] == [1, 2]
+
+
+def test_a_reentrant_checkpoint_around_several_layers():
+    def run(model):
+        return checkpoint(model, randn(grad=True), use_reentrant=True)
+
+    model = nn.Sequential(Block(), Block())
+    twin = copy.deepcopy(model)
+    graph_layers(model, lambda: run(model), on_fallback="error")
+    both((model, twin), lambda model: run(model).sum().backward())

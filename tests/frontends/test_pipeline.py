@@ -120,7 +120,7 @@ def test_any_other_mismatch_raises():
 
 @pytest.mark.no_replay
 def test_warm_up_does_not_grow_with_microbatches():
-    runs = [capture(pipeline_order(n))[0][0][0].runs - n - 3 for n in (1, 2, 4, 16)]
+    runs = [capture(pipeline_order(n))[0][0][0].runs - n - 4 for n in (1, 2, 4, 16)]
     assert runs == [3, 6, 10, 10]
 
 

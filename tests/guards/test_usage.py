@@ -5,6 +5,7 @@ import gc
 import types
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -229,3 +230,23 @@ def test_cudnns_dropout_state_lives_as_long_as_the_graph():
     with torch.no_grad():
         first, second = model(x)[0], model(x)[0]
     assert model.stats.replays == 2 and not torch.equal(first, second)
+
+
+def test_a_forward_that_looks_at_requires_grad():
+    def forward(layer, x):
+        return layer(x) * (1 + x.requires_grad) * (1 + layer.bias.requires_grad)
+
+    models = pair(Lambda(forward), on_fallback="silent")
+    both(models, step)
+    both(models, lambda model: step(model, randn()), replays=[], fallbacks={"grad_mode": 1})
+    for model in models:
+        model.linear.bias.requires_grad_(False)
+    both(models, step, replays=[], fallbacks={"parameter": 1})
+
+
+def test_a_numpy_array_that_changes_in_place():
+    models = pair(scripted(lambda s, x: s.linear(x) * float(s.gains[1]), gains=numpy.ones(3)))
+    both(models, step)
+    for model in models:
+        model.gains[1] = 2
+    falls_back(models, "attribute", "`gains`")

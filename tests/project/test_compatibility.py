@@ -46,7 +46,7 @@ SIGNATURES = {
     "cuda_core.add_switch": "definition, flag, count, *, after=()",
     "cuda_core.add_while": "definition, flag, fill, *, after=()",
     "cuda_core.export": "graphed, kind='forward', *, index=0",
-    "cuda_core.launch": "graph",
+    "cuda_core.launch": "graph, *, device=None",
     "description.GraphInfo": GRAPH_INFO,
     "description.describe": "graphed, *, picture=None, file=None",
     "errors.Mismatch": "cause, detail",
@@ -61,6 +61,7 @@ SIGNATURES = {
     "pipeline.pipeline_order": """microbatches, chunks=1, stages=1, rank=0, *, layers_per_chunk=1,
         group_size=None""",
     "swap.replace_in_te": "**options",
+    "testing.run_on_ranks": "function, *args, world_size=2, timeout=300",
 }
 BASES = {
     "GraphError": {RuntimeError},

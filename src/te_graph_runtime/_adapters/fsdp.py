@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat import torch_private
+from .._compat import distributed, torch_private
 from .._core import memory
 from .._dispatch import attach
 from ..errors import CaptureError
@@ -36,15 +36,17 @@ class Staging:
 
     def __init__(self, parameters: Sequence[Tensor], buffer: Tensor) -> None:
         self.parameters, self.views, offset = list(parameters), [], 0
-        for parameter in parameters:
-            start = offset // parameter.element_size()
-            self.views.append(memory.over(buffer.untyped_storage(), parameter, start))
-            offset += _padded_size(parameter)
+        #: Their data. Under tensor parallelism, that is this rank's part.
+        self.locals = list(map(distributed.local_shard, parameters))
+        for local in self.locals:
+            start = offset // local.element_size()
+            self.views.append(memory.over(buffer.untyped_storage(), local, start))
+            offset += _padded_size(local)
 
     def load(self) -> None:
-        if not self.parameters[0].untyped_storage().nbytes():
+        if not self.locals[0].untyped_storage().nbytes():
             raise RuntimeError("The layer is sharded: call it as layer(...), so FSDP's hooks run.")
-        torch_private.foreach_copy(self.views, self.parameters)
+        torch_private.foreach_copy(self.views, self.locals)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -93,10 +95,10 @@ def staged(seen: Mapping[nn.Module, Sequence[ParameterRef]]) -> Iterator[dict[nn
         stagings = {}
         for module, parameters in unique.items():
             stagings[module] = staging = Staging(parameters, buffer)
-            for parameter, view in zip(parameters, staging.views, strict=True):
-                stand_in = view.data.requires_grad_(parameter.requires_grad)
-                torch_private.swap_contents(parameter, stand_in)
-                stack.callback(torch_private.swap_contents, parameter, stand_in)
+            for local, view in zip(staging.locals, staging.views, strict=True):
+                stand_in = view.data.requires_grad_(local.requires_grad)
+                torch_private.swap_contents(local, stand_in)
+                stack.callback(torch_private.swap_contents, local, stand_in)
             for table, key, parameter in moving[module]:
                 stack.callback(table.__setitem__, key, table[key])
                 table[key] = parameter
@@ -104,10 +106,10 @@ def staged(seen: Mapping[nn.Module, Sequence[ParameterRef]]) -> Iterator[dict[nn
 
 
 def _padded_size(parameter: Tensor) -> int:
-    if not memory.is_plain(parameter):
+    if not memory.is_plain(parameter := distributed.local_shard(parameter)):
         raise CaptureError(
             f"An unsharded parameter is a {type(parameter).__name__}. Only plain tensors can be"
-            " staged, so FSDP on top of tensor parallelism or FP8 all-gather is not supported."
+            " staged, so FP8 all-gather is not supported."
         )
     return parameter.nbytes + -parameter.nbytes % _ALIGNMENT_BYTES
 

@@ -94,6 +94,15 @@ class LayerAdapter:
                     return *_swapped(args, kwargs, value, _Cache.EMPTY), value
         return tuple(args), kwargs, None
 
+    def refuse_growing_cache(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Refuse a cache that `without_cache` has left in a call, and that each call extends."""
+        for value in (*args, *kwargs.values()) if self._indices else ():
+            if type(value).__name__ in ("DynamicCache", "EncoderDecoderCache"):
+                raise CaptureError(
+                    f"{type(self._layer).__name__} gets a {type(value).__name__} that grows with"
+                    " each call. Run the model with use_cache=False and no prefix tuning."
+                )
+
 
 class _CacheFilling(GraphedCallable):
     """After a replay, puts the layer's keys and values into the caller's cache."""

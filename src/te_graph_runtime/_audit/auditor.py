@@ -38,13 +38,14 @@ class Auditor:
 
     def needs_a_real_call(self) -> bool:
         record = self._record
-        if self._calls == 1 or record.without_eager_route or record.is_compiled:
+        is_first = self._calls == 1 and not record.has_collectives
+        if is_first or record.without_eager_route or record.is_compiled:
             return False
         if torch_private.in_function_forward():  # A checkpoint would run the eager call twice.
             return False
         owned = record.backward.owned if record.backward else ()
         fills_main_grad = any(megatron.main_grad(parameter) is not None for parameter in owned)
-        return not (record.options.direct_param_grads and fills_main_grad)
+        return not fills_main_grad
 
     def watch(self, run: Callable[[], Any]) -> tuple[Any, Mismatch | None]:
         with OperatorTrace() as trace:
@@ -59,6 +60,8 @@ class Auditor:
         keywords: Mapping[str, Any],
     ) -> Mismatch | None:
         """`call` is for the `original` forward, and `tensors` and `keywords` for the replay."""
+        if self._record.has_collectives:  # Another rank might not run them as often.
+            return None
         comparison = Comparison(self._replay, original, call, tensors, keywords)
         words = self._difference(comparison.trace())
         if words is None and self._calls == 1:

@@ -1,7 +1,8 @@
-"""Find out what a forward depends on and what it leaves behind, by tracing it three times.
+"""Find out what a forward depends on and what it leaves behind, by tracing it four times.
 
-The first pass may set things up. The second runs in the other grad mode. The third is the steady
-call that the graph will repeat. The number is fixed, so that all ranks run the same collectives.
+The first pass may set things up. The second runs in the other grad mode. The last two are the
+steady call that the graph will repeat, and must agree. The number is fixed, so that all
+ranks run the same collectives.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from .._compat import cuda, te, torch_private
 from .._core import arguments, attributes, memory, trees
 from .._core.attributes import Store
-from .._graphs import delayed_wgrad
+from .._graphs import delayed_wgrad, generator_roles
 from .._tracing import operator_trace
 from .._tracing.attribute_state import AttributeState
 from .._tracing.memory_trace import Draw
@@ -44,16 +45,15 @@ class Exploration:
 
     @property
     def passes(self) -> Sequence[Callable[[], None]]:
-        return self._set_up, self._switch_grad_mode, self._steady
+        return self._set_up, self._switch_grad_mode, self._settle, self._steady
 
     def _set_up(self) -> None:
         findings = self._findings
         findings.is_explored = True
         self._restorer.shield(findings.module)
-        with self._adopting():
+        with self._adopting(), generator_roles.noting_forks(findings.forked_roles):
             self._first = self._forward()
         self._restorer.shield(findings.module)
-        self._restorer.shield_leaves(findings.foreign)
 
     def _switch_grad_mode(self) -> None:
         # No backward follows, so nothing is saved for one. A failure only shows that it matters.
@@ -64,35 +64,43 @@ class Exploration:
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
-            self._other = self._forward(finds_leaves=False)
+            self._other = self._forward(is_other=True)
+
+    def _settle(self) -> None:
+        self._previous = self._forward()
 
     def _steady(self) -> None:
-        findings, first, other = self._findings, self._first, self._other
+        findings, first, other, previous = self._findings, self._first, self._other, self._previous
         addresses = _addresses(findings.module)
         state = [path.get() for module in first.reads for path in attributes.state_of(module)]
         passing = memory.storages_of(trees.all_tensors(state))
         steady = self._forward()
-        self._restorer.shield_leaves(findings.foreign)
         for name, _ in addresses.items() - _addresses(findings.module).items():
             raise CaptureError(f"It gives its parameter `{name}` new memory. Update it in place.")
-        for each in filter(None, (other, steady)):
+        for each in filter(None, (other, previous, steady)):
             each.keep_only(first.reassigned)
-        _refuse_seeding(first, other or first, steady)
+        _refuse_seeding(previous, steady)
         passing |= memory.storages_of(trees.all_tensors([c.previous for c in steady.changes]))
-        passing -= memory.storages_of(trees.all_tensors([c.value for c in steady.changes]))
+        passing -= side_effects.stored_again(steady)
         findings.usage.add(steady.reads, steady.memory, self._arguments | passing)
         findings.operators, findings.is_compiled = steady.operators, steady.is_compiled
-        findings.draws_on_the_host = first.drew_on_the_host and steady.drew_on_the_host
+        findings.has_collectives = steady.memory.has_collectives
+        findings.draws_on_the_host = previous.drew_on_the_host and steady.drew_on_the_host
         findings.draws_random_numbers |= bool(findings.usage.generators)
-        if other is None or _branches(first, other, steady):
+        if other is None or _branches(findings, other, steady):
             findings.grad_mode = torch.is_grad_enabled()
-        side_effects.classify(findings, self._restorer, first, other, steady)
+            findings.asks_inputs_for_grad = bool(steady.asked_for_requires_grad)
+        findings.may_freeze = steady.asked_for_requires_grad.isdisjoint(map(id, findings.leaves))
+        side_effects.classify(findings, self._restorer, first, other, previous, steady)
+        if findings.obstacle is not None:
+            findings.grad_mode = None  # Any two calls may differ.
 
-    def _forward(self, finds_leaves: bool = True) -> TracedPass:
+    def _forward(self, is_other: bool = False) -> TracedPass:
         """Trace one call, on new copies of the samples so that storing one shows as a change."""
         findings = self._findings
         samples = findings.signature.tensors(*self._call, [])
-        inputs = [t.detach().clone().requires_grad_(t.requires_grad) for t in samples]
+        flows = torch.is_grad_enabled() or not is_other  # Under no_grad, few tensors need one.
+        inputs = [t.detach().clone().requires_grad_(t.requires_grad and flows) for t in samples]
         args, kwargs = findings.signature.with_tensors(*self._call, inputs)
         self._arguments = memory.storages_of(trees.all_tensors((args, kwargs)))
 
@@ -108,8 +116,10 @@ class Exploration:
         stored = [change.value for change in traced.changes]
         for tensor in trees.all_tensors((result, stored)):
             traced.memory.hand_out(tensor)
-        if finds_leaves:
+        if not is_other:
+            side_effects.refuse_history(traced)
             findings.find_foreign(inputs, trees.flatten(result)[0], since)
+            self._restorer.shield_leaves(findings.foreign)
         return traced
 
     def _note_writes(
@@ -145,21 +155,19 @@ class Exploration:
             yield
 
 
-def _branches(first: TracedPass, other: TracedPass, steady: TracedPass) -> bool:
+def _branches(findings: WarmupFindings, other: TracedPass, steady: TracedPass) -> bool:
     """Say whether the forward does something else in the other grad mode."""
-    if {store[:2] for store in other.stores} != {store[:2] for store in steady.stores}:
+    if other.stores != steady.stores or other.constants.keys() != steady.constants.keys():
         return True
-    if operator_trace.first_difference(first.operators, steady.operators) is None:
-        return operator_trace.first_difference(other.operators, steady.operators) is not None
-    # Its scalars may differ between any two calls.
-    return [each.name for each in other.operators] != [each.name for each in steady.operators]
+    if findings.draws_on_the_host:  # Its scalars differ between any two calls.
+        return [each.name for each in other.operators] != [each.name for each in steady.operators]
+    return operator_trace.first_difference(other.operators, steady.operators) is not None
 
 
-def _refuse_seeding(first: TracedPass, other: TracedPass, steady: TracedPass) -> None:
-    earlier, draws = other.memory.draws, steady.memory.draws
-    seeds = {draw.seed for draw in (*first.memory.draws, *earlier)}
-    repeats = any(a == b for a, b in zip(earlier, draws, strict=False)) or earlier[-1] == draws[-1]
-    if repeats or any(draw.seed not in seeds for draw in draws):
+def _refuse_seeding(previous: TracedPass, steady: TracedPass) -> None:
+    earlier, draws = previous.memory.draws, steady.memory.draws
+    repeats = any(a == b for a, b in zip(earlier, draws, strict=False))
+    if repeats or {draw.seed for draw in draws} != {draw.seed for draw in earlier}:
         raise CaptureError(
             "It seeds a CUDA generator, or sets its state, which a graph cannot repeat. Seed it"
             " before the call, or draw those numbers outside it and pass them in."

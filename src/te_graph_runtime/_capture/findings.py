@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,9 +13,11 @@ from .._core.attributes import AttributePath, Store
 from .._core.autograd_graph import nodes_behind
 from .._core.signature import Signature
 from .._graphs import delayed_wgrad, rng
+from .._graphs.generator_roles import Role
 from .._guards.dependencies import Dependencies
 from .._guards.module_guard import ModuleGuard
 from .._guards.module_snapshot import ModuleSnapshot
+from .._tracing.attribute_state import Change
 from .._tracing.operator_trace import Operator
 from .._tracing.usage import Usage
 from ..errors import CaptureError, Mismatch
@@ -44,6 +47,10 @@ class WarmupFindings:
         self.carried: list[AttributePath] = []
         self.required: list[AttributePath] = []
         self.writes_state_in_place = False
+        #: Flags and other plain values that each forward assigns.
+        self.constants: list[Change] = []
+        #: Whether it branches on the `requires_grad` of an input, and never of a parameter.
+        self.asks_inputs_for_grad, self.may_freeze = False, True
         #: The inputs that it writes to, and those that a kernel got the address of.
         self.written_inputs: set[int] = set()
         self.exposed_inputs: set[int] = set()
@@ -57,6 +64,11 @@ class WarmupFindings:
         self.saved_parameters: list[Tensor] = []
         self.is_compiled = False
         self.draws_on_the_host = self.draws_random_numbers = False
+        #: The generator states that a forward moves, and those that it forks to itself.
+        self.generator_roles: set[Role] = set()
+        self.forked_roles: set[Role] = set()
+        self.has_collectives = False
+        self.process_groups: set[Any] = set()
         self.rng_plan: rng.Plan = []
         self._guard: ModuleGuard | None = None
 

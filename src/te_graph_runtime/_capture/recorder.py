@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda, megatron, torch_private
+from .._compat import cuda, distributed, megatron, torch_private
 from .._core import attributes, memory, trees
 from .._core.attributes import Store
 from .._graphs import chaining, outputs, rng
+from .._graphs.generator_roles import GeneratorRoles
 from .._graphs.gradient_masks import GradientMasks
+from .._graphs.main_grad_addition import MainGradAddition
 from .._graphs.module_state import LoadedState, StoredState
 from .._graphs.packing import PackedGradients
 from .._graphs.records import CapturedBackward, CapturedGraph, CapturedLayer
@@ -44,7 +46,12 @@ class LayerRecorder:
         self._loaded = LoadedState(findings.loaded_state(), findings.required)
         self._staging = plan.staging.get(findings.module)
         self._guard = findings.guard(moving=self._staging.parameters if self._staging else ())
+        roles = findings.generator_roles
+        self._roles = (
+            GeneratorRoles(cuda.generator(), roles, findings.forked_roles) if roles else None
+        )
         self._masks: GradientMasks | None = None
+        self._addition: MainGradAddition | None = None
         #: The entry whose output is likely to be this one's input.
         self.feeder: LayerRecorder | None = None
         #: The addresses of the input gradients whose memory no other tensor uses.
@@ -74,6 +81,8 @@ class LayerRecorder:
         unversioned = findings.written_inputs | findings.exposed_inputs
         if findings.writes_state_in_place:
             unversioned |= set(range(len(arguments), len(inputs)))
+        has_collectives = findings.has_collectives or bool(findings.process_groups)
+        graph.pool.has_collectives |= has_collectives
         is_forward_only = plan.has_backward and not torch.is_grad_enabled()
 
         self._leaves = findings.leaves
@@ -96,7 +105,9 @@ class LayerRecorder:
             mutated_inputs=mutated,
             unversioned_inputs=sorted(unversioned.difference(mutated)),
             loaded=self._loaded,
-            stored=self._stored(changes, graph),
+            stored=self._stored(
+                [*findings.constants, *changes], graph, () if plan.is_scheduled else roots
+            ),
             outputs=tuple(self._keep(root, graph) for root in roots),
             external_outputs={i for i, root in enumerate(roots) if self._is_external(root)},
             layout=layout,
@@ -110,10 +121,15 @@ class LayerRecorder:
             draws_random_numbers=findings.draws_random_numbers,
             draws_on_the_host=findings.draws_on_the_host,
             grad_mode=False if is_forward_only else findings.grad_mode,
+            asks_inputs_for_grad=findings.asks_inputs_for_grad,
+            may_freeze=findings.may_freeze,
             obstacle=findings.obstacle,
             needs_setup_call=findings.needs_setup_call,
             operators=findings.operators if self._options.audits else (),
             is_compiled=findings.is_compiled,
+            generator_roles=self._roles,
+            has_collectives=has_collectives,
+            process_groups=findings.process_groups,
             generators=list(findings.usage.generators.values()),
             picks_inputs=plan.picks_inputs,
             stage=self._staging.load if self._staging else None,
@@ -126,6 +142,8 @@ class LayerRecorder:
         self._buffers = {id(root): torch.empty_like(root) for root in bases if root.requires_grad}
         if (count := sum(self.record.differentiable)) > 1:
             self._masks = GradientMasks(count)
+        if any(map(megatron.is_under_ddp, self._leaves)) and not self._options.keep_graph:
+            self._addition = MainGradAddition()
 
     def backward(
         self,
@@ -166,9 +184,11 @@ class LayerRecorder:
         lends = options.direct_param_grads and self._plan.entries_of[self.record.module] == 1
         is_lasting = (lends or options.keep_graph) and not self._is_weak
         packed = PackedGradients(
-            [leaf.grad for leaf in owned],
-            lambda chunk: memory.static_alias(chunk, not is_lasting, graph.cuda_graph),
+            [distributed.completed(leaf.grad) for leaf in owned],
+            lambda chunk: memory.static_alias(chunk, not is_lasting, graph.pool.reservation),
         )
+        if self._addition is not None:
+            self._addition.capture(owned, packed)
         for leaf in owned:
             leaf.grad = None
         grads = [t.grad for t in self._inputs if t.requires_grad and t.grad is not None]
@@ -189,6 +209,7 @@ class LayerRecorder:
             grad_copy=grad_copy,
             shared_grad=shared_grad,
             masks=self._masks,
+            main_grad_addition=self._addition,
             stored=self._stored(changes, graph),
             is_lasting=is_lasting,
         )
@@ -210,13 +231,16 @@ class LayerRecorder:
         for change in changes:
             attributes.declare_state(change.path, change.how)
 
-    def _stored(self, changes: Sequence[Change], graph: CapturedGraph) -> StoredState:
-        return StoredState(changes, lambda tensor: self._keep(tensor, graph), self._is_external)
+    def _stored(
+        self, changes: Sequence[Change], graph: CapturedGraph, roots: Sequence[Tensor] = ()
+    ) -> StoredState:
+        return StoredState(changes, roots, lambda t: self._keep(t, graph), self._is_external)
 
     def _keep(self, tensor: Tensor, graph: CapturedGraph) -> Tensor:
+        tensor = distributed.completed(tensor)
         is_weak = self._is_weak and tensor.device.type == cuda.TYPE
         return memory.static_alias(
-            tensor, is_weak and not self._is_external(tensor), graph.cuda_graph
+            tensor, is_weak and not self._is_external(tensor), graph.pool.reservation
         )
 
     def _is_external(self, tensor: Tensor) -> bool:
@@ -236,7 +260,11 @@ class LayerRecorder:
         owned: list[Any] = []
         aliased: list[Any] = []
         for leaf, is_owned in zip(reached, self._plan.owns_gradients(reached), strict=True):
-            is_owned = is_owned or self._options.direct_param_grads
+            # Packed gradients can be added to `main_grad` at once.
+            is_packed = megatron.main_grad(leaf) is not None and not megatron.has_delayed_wgrad(
+                leaf
+            )
+            is_owned = is_owned or is_packed or self._options.direct_param_grads
             (owned if is_owned and not megatron.has_placeholder_grad(leaf) else aliased).append(
                 leaf
             )

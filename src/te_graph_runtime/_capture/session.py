@@ -23,13 +23,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._compat import cuda, torch_private
-from .._core import arguments
+from .._compat import cuda, distributed, torch_private
+from .._core import arguments, trees
 from .._core.log import logger
 from .._core.schedule import Pass, Step
 from .._core.signature import Parameters, Signature
+from .._graphs.generator_roles import tracked_generators
 from .._graphs.pool import Pool
 from .._graphs.records import CapturedGraph, CapturedLayer
 from .._graphs.rng import RecomputeRng
@@ -58,7 +59,8 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
     def __init__(self, plan: CapturePlan, restorer: StateRestorer | None = None) -> None:
         """`restorer` is shown all that the passes may change, to put it back afterwards."""
         self.plan, self.phase, self._restorer = plan, Phase.WARMUP, restorer or NoRestorer()
-        self.stream = plan.options.capture_stream or cuda.shared_stream(torch.cuda.current_device())
+        self._device = torch.cuda.current_device()
+        self.stream = plan.options.capture_stream or cuda.shared_stream(self._device)
         cuda.reserve_blas_workspaces(self.stream)
         self._names = arguments.names_of(plan.modules)
         self._findings = _blank_findings(plan)
@@ -110,16 +112,18 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
             return
         self._progress.show("capturing, forward", len(self._recorders), len(self.plan.args))
         findings, options = self._findings[step.entry], self.plan.options
+        graph = cuda.new_graph(options.keep_graph)
         with torch.cuda.stream(self.stream):
             self._prepare(step, findings)
+            index = pool.add(graph, self.stream.cuda_stream)
         self._rng = RecomputeRng(findings.rng_plan if is_backward else [])
         generators = [*generators, *findings.usage.generators.values(), *self._rng.spares]
-        graph = cuda.new_graph(options.keep_graph)
+        generators += [
+            g for role, g in tracked_generators().items() if role in findings.generator_roles
+        ]
         self._previous = next(reversed(self.graphs), None)
         launch = torch_private.launcher(graph)
-        self.graphs[step] = CapturedGraph(
-            graph, launch, pool, pool.add(graph, self.stream.cuda_stream)
-        )
+        self.graphs[step] = CapturedGraph(graph, launch, pool, index, self._device)
         mode = options.capture_error_mode
         try:
             with self._running(step, f"{step.kind} capture"):
@@ -135,7 +139,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         """Run the forward of the pass that is under way, and return its result."""
         step = self._current()
         findings, module = self._findings[step.entry], self.plan.modules[step.layer]
-        run = functools.partial(self.plan.call, module, *args, **kwargs)
+        run = functools.partial(self._call, module, *args, **kwargs)
         inputs = findings.signature.tensors(args, kwargs, [])
         if self.phase is not Phase.WARMUP:
             recorder = self._recorders[step.entry]
@@ -182,6 +186,12 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         records = [self._recorders[entry].record for entry in sorted(self._recorders)]
         return [dataclasses.replace(r, last_index=r.forward.pool.last_index) for r in records]
 
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.plan.call(module, *args, **kwargs)
+        for tensor in trees.all_tensors(result):
+            distributed.completed(tensor)
+        return result
+
     def _explore_all(self) -> None:
         """Take the layers in turn for each pass, since one may read what another stores."""
         steps = {self._findings[s.entry]: s for s in self.plan.steps if s.kind is Pass.FORWARD}
@@ -192,7 +202,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
                     explore()
 
     def _exploration(self, findings: WarmupFindings) -> Exploration:
-        run = functools.partial(self.plan.call, findings.module)
+        run = functools.partial(self._call, findings.module)
         call = self.plan.args[findings.entry], self.plan.kwargs[findings.entry]
         return Exploration(findings, self._restorer, run, call)
 

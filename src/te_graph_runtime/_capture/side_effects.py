@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._compat import cuda, te
 from .._core import attributes, memory, trees
-from .._core.attributes import AttributePath, Store
+from .._core.attributes import MISSING, AttributePath, Store
 from .._tracing import operator_trace
 from .._tracing.attribute_state import Change
 from ..errors import CaptureError, Cause, Mismatch
@@ -24,6 +24,7 @@ def classify(
     restorer: StateRestorer,
     first: TracedPass,
     other: TracedPass | None,
+    previous: TracedPass,
     steady: TracedPass,
 ) -> None:
     """Tell the findings what a replay must do, and the restorer what must not stay."""
@@ -37,6 +38,14 @@ def classify(
     for path, how in state.items():
         attributes.declare_state(path, how)
         restorer.rewind(path.module, [path.name])
+    for path, how, _, was in first.changes:
+        if how is Store.ASSIGN and was is MISSING and path.keys[-1] != path.name:
+            attributes.declare_cache(AttributePath(path.module, path.keys[:-1]))
+    findings.constants = [
+        Change(path, Store.ASSIGN, value, None)
+        for path, value in steady.constants.items()
+        if previous.constants.get(path, MISSING) == value
+    ]
     findings.stored = {change.path for change in steady.changes}
     findings.carried = _carried(steady)
     findings.writes_state_in_place = bool(
@@ -49,7 +58,7 @@ def classify(
         if how is not Store.APPEND and _is_looked_up(path, steady)
     ]
 
-    if words := _unrepeatable(findings, first, other, steady):
+    if words := _unrepeatable(findings, previous, steady):
         findings.obstacle = Mismatch(Cause.SIDE_EFFECT, words)
         if not findings.is_managed:  # It will run eagerly, from where it stood.
             restorer.recurrent |= first.memory.written
@@ -59,6 +68,20 @@ def classify(
         owners = {path.module for path in state}
         owners |= {m for m in steady.reads if steady.memory.written & own_storages(m)}
         _undo_set_up(owners, findings, restorer, first, steady)
+
+
+def refuse_history(traced: TracedPass) -> None:
+    """Refuse state through which a gradient would flow into the call before."""
+    for change in traced.changes:
+        has_history = any(t.grad_fn is not None for t in trees.all_tensors(change.previous))
+        if has_history and _is_carried(change, traced):
+            _require_fixed_size(change)
+
+
+def stored_again(traced: TracedPass) -> set[torch.UntypedStorage]:
+    """Return the memory that a pass stored where it already was, without having read it there."""
+    changes = (change for change in traced.changes if not _is_carried(change, traced))
+    return set().union(*(_storages(c.previous) & _storages(c.value) for c in changes))
 
 
 def classify_backward(
@@ -104,30 +127,29 @@ def _made_then_written(first: TracedPass, steady: TracedPass) -> list[AttributeP
     return [
         change.path
         for change in first.changes
-        if change.how is Store.ASSIGN and steady.memory.written & _storages(change.value)
+        if change.how is not Store.APPEND and steady.memory.written & _storages(change.value)
     ]
 
 
-def _unrepeatable(
-    findings: WarmupFindings, first: TracedPass, other: TracedPass | None, steady: TracedPass
-) -> str | None:
+def _unrepeatable(findings: WarmupFindings, previous: TracedPass, steady: TracedPass) -> str | None:
     """Describe something that each eager call does, and that no replay would."""
-    trace = steady.memory
+    trace, names = steady.memory, ("one call", "the next")
     if trace.written & trace.used_on_the_host:
         return "it writes to a tensor on the CPU"
-    if other is not None:
-        if not findings.draws_on_the_host:
-            traces = [each.operators for each in (first, other, steady)]
-            if words := operator_trace.drift(traces):
-                return words
-        for path, *_ in steady.stores - first.stores - other.stores:
-            name = path.name  # type: ignore[attr-defined]
-            return f"it stores tensors in `{name}` under a new key or with a new value each time"
+    if not findings.draws_on_the_host:
+        if words := operator_trace.first_difference(
+            previous.operators, steady.operators, (), names
+        ):
+            return words
+    for path, *_ in steady.stores - previous.stores:
+        name = path.name  # type: ignore[attr-defined]
+        return f"it stores tensors in `{name}` under a new key or with a new value each time"
     # TE, NCCL and frameworks keep tensors of their own from call to call.
     if not findings.is_deep or trace.has_collectives:
         return None
     if any(isinstance(module, te.MODULE_TYPES) for module in steady.reads):
         return None
+    previous.changes = []
     return "it keeps a tensor outside its modules' attributes" if _leaks(steady) else None
 
 
@@ -175,8 +197,9 @@ def _is_carried(change: Change, traced: TracedPass) -> bool:
     if change.how is Store.DATA:  # The backward may read the same tensor, so it needs a stand-in.
         return True
     earlier = _storages(change.previous)
-    if change.how is Store.APPEND:  # It may log one constant again and again.
-        earlier -= _storages(change.value)
+    if change.how is Store.APPEND:  # It may log a constant, or state that it reads elsewhere.
+        others = [each.previous for each in traced.changes if each.how is not Store.APPEND]
+        earlier -= _storages([change.value, *others])
     return any(storage in traced.memory.used for storage in earlier)
 
 

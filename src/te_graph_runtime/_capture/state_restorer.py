@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .._compat import cuda, megatron, modes, te, torch_private
 from .._core import memory
+from .._graphs.generator_roles import tracked_generators
 from .._guards import quantization
 from .._tracing import generators
 from .._tracing.attribute_state import AttributeState
@@ -45,8 +46,11 @@ class StateRestorer(contextlib.ExitStack):
         self.callback(torch.set_rng_state, torch.get_rng_state())
         self._keep_host_generators(generators.on_the_host())
         if cuda.available():
-            for generator in (cuda.default_generator(), *te.get_all_rng_states().values()):
+            torch.cuda.current_device()  # This creates the default generators.
+            for generator in (*torch.cuda.default_generators, *tracked_generators().values()):
                 self._keep_generator(generator)
+            # A tracker that is not graph-safe keeps copies of the generator's state.
+            self.callback((states := megatron.rng_states()).update, dict(states))
         self.enter_context(te.private_weight_flag())
         return self
 
@@ -82,6 +86,8 @@ class StateRestorer(contextlib.ExitStack):
             is_data = not (tensor.requires_grad or nn.parameter.is_lazy(tensor))
             for part in memory.parts(tensor) if is_data else ():
                 self._keep_values(part)
+        if any(map(nn.parameter.is_lazy, module.buffers(False))):
+            self._keep_once_created(module)
         self._keep_host_generators(generators.on_the_host(vars(module).values()))
         self.enter_context(quantization.scales_kept(module))
 
@@ -140,6 +146,16 @@ class StateRestorer(contextlib.ExitStack):
                 torch_private.swap_contents(leaf, parked)
                 self.callback(_unpark, leaf, parked, torch_private.tensor_hooks_of(leaf))
 
+    def _keep_once_created(self, module: nn.Module) -> None:
+        """Save a lazy module's buffers right after its own hook has initialised them."""
+
+        def keep(*_: Any) -> None:
+            handle.remove()
+            with modes.untraced():
+                self.keep(module.buffers(False), ())
+
+        handle = self.enter_context(module.register_forward_pre_hook(keep))
+
     def _keep_values(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         if storage.nbytes() and tensor.numel() and not memory.is_expanded(tensor):
@@ -160,8 +176,10 @@ class StateRestorer(contextlib.ExitStack):
                 self._keep_generator(generator)
 
     def _restore(self) -> None:
-        for module, names in self._rewound.items():
-            self._initial[module].restore(names)
+        # Modules may share a container, of which the first to be met has the oldest copy.
+        for module, state in reversed(self._initial.items()):
+            if names := self._rewound.get(module):
+                state.restore(names)
         for storage, saved in list(self._values.items()):
             if storage in self.recurrent or storage not in self.set_up:
                 for (size, _, offset, strides, shape), values in reversed(saved.items()):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 from torch import nn
 
 from .._compat import cuda, modes
 from .._core import trees
+from .._core.attributes import AttributePath
 from .._tracing import generators
 from .._tracing.attribute_state import AttributeState, Change
 from .._tracing.attribute_trace import AttributeTrace
@@ -29,6 +32,8 @@ class TracedPass:
         #: The tensors that it left on modules, and all attributes that it gave another value.
         self.changes: list[Change] = []
         self.reassigned: dict[nn.Module, set[str]] = {}
+        #: The attributes that it set to something without tensors, such as None or a flag.
+        self.constants: dict[AttributePath, Any] = {}
         self.drew_on_the_host = False
 
     @contextlib.contextmanager
@@ -45,6 +50,10 @@ class TracedPass:
             for module, before in self._before.items():
                 self.changes += before.changes()
                 self.reassigned[module] = before.reassigned()
+                for path in before.paths() if self._is_deep else ():
+                    if (id(module), path.name) in self._attributes.assigned:
+                        if _is_constant(value := path.get()):
+                            self.constants[path] = copy.deepcopy(value)
             self._before.clear()
         self.drew_on_the_host = positions != list(map(generators.position, on_the_host)) or any(
             generator.device.type != cuda.TYPE for generator in self.memory.generators.values()
@@ -60,6 +69,11 @@ class TracedPass:
     def is_compiled(self) -> bool:
         """Whether some of its operators came from code that ``torch.compile`` would have run."""
         return self._operators.has_met_compiled_code
+
+    @property
+    def asked_for_requires_grad(self) -> set[int]:
+        """The ids of the tensors whose `requires_grad` the user's code looked at."""
+        return self._operators.asked_for_requires_grad
 
     @property
     def stores(self) -> set[tuple[Hashable, ...]]:
@@ -78,6 +92,10 @@ class TracedPass:
     def _note(self, module: nn.Module) -> None:
         self._restorer.meet(module, self._is_deep)
         self._before[module] = AttributeState(module, self._is_deep)
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_value, trees.template("", value, host=True).leaves()))
 
 
 def _is_value(leaf: trees.TensorSpec | trees.Constant) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._compat import megatron, torch_private
+from .._compat import distributed, megatron, torch_private
 from .._core import memory
 from .._core.autograd_graph import nodes_behind
 from .._graphs import outputs, rng
@@ -29,10 +29,11 @@ class WarmupPass:
 
     def forward(self, run: Callable[[], Any], inputs: Sequence[Tensor], picks_inputs: bool) -> Any:
         self._rng, hooks = rng.RngObserver(), torch_private.hooks_registered()
-        with self._rng.forward():
+        with self._rng.forward(), distributed.noting_groups(self._findings.process_groups):
             result = run()
         self._has_hooks = hooks != torch_private.hooks_registered()
-        self._findings.draws_random_numbers |= self._rng.has_seen_draws
+        self._findings.draws_random_numbers |= bool(self._rng.roles)
+        self._findings.generator_roles = set(self._rng.roles)
         self._inputs = inputs
         self._roots = outputs.roots_of(result, inputs if picks_inputs else ())
         return result
@@ -44,14 +45,18 @@ class WarmupPass:
         is_traced = is_first and self._runs_users_code()
         counts = list(map(_reference_count, watched))
         with self._rng.backward(), self._traced() if is_traced else contextlib.nullcontext():
-            run()
+            with distributed.noting_groups(findings.process_groups):
+                run()
+        for leaf in (*self._inputs, *findings.leaves):
+            if leaf.is_leaf and leaf.grad is not None:
+                distributed.completed(leaf.grad)
         if is_first:
             # The backward frees what it read.
             freed = [i for i, t in enumerate(watched) if _reference_count(t) < counts[i]]
             findings.saved_outputs = [i for i in freed if i < len(roots)]
             findings.saved_parameters = [watched[i] for i in freed if i >= len(roots)]
         findings.rng_plan = self._rng.plan
-        findings.draws_random_numbers |= self._rng.has_seen_draws
+        findings.draws_random_numbers |= bool(self._rng.roles)
 
     def _runs_users_code(self) -> bool:
         nodes = list(nodes_behind(self._roots))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -39,6 +40,24 @@ def default_generator() -> torch.Generator:
 generator = default_generator
 
 
+def rng_state(tensors: Sequence[torch.Tensor]) -> torch.Generator | None:
+    """Return the state that the default generator of these tensors' GPU points to now."""
+    devices = [tensor.get_device() for tensor in tensors if tensor.is_cuda]
+    return torch.cuda.default_generators[devices[0]].graphsafe_get_state() if devices else None
+
+
+@contextlib.contextmanager
+def drawing_from(state: torch.Generator) -> Iterator[None]:
+    """Point the default generator at another state, as a tracker's fork does."""
+    default = torch.cuda.default_generators[state.device.index]
+    own = default.graphsafe_get_state()
+    default.graphsafe_set_state(state)
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(own)
+
+
 def backend_switches() -> dict[str, Any]:
     """Return the global settings by which torch picks kernels whose numbers differ."""
     backends: Any = torch.backends
@@ -65,6 +84,29 @@ def allocator_backend() -> str:
 def new_graph(keep_graph: bool) -> torch.cuda.CUDAGraph:
     _undestroyed.clear()
     return _graph_type()(keep_graph)  # type: ignore[no-any-return]
+
+
+def destroy(graph: torch.cuda.CUDAGraph) -> None:
+    if is_capturing():
+        _undestroyed.append(graph)
+    else:
+        graph.reset()
+
+
+def reserve_pool(pool: Any) -> object:
+    """Return an object that keeps the allocator from releasing a pool for as long as it lives.
+
+    torch refuses this on the default stream.
+    """
+    device, reservation = torch.cuda.current_device(), _Reservation()
+    torch_private.begin_allocating_to_pool(device, pool)
+    torch_private.end_allocating_to_pool(device, pool)
+    weakref.finalize(reservation, torch_private.release_pool, device, pool).atexit = False
+    return reservation
+
+
+class _Reservation:
+    pass
 
 
 @functools.cache

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +27,15 @@ accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
 REGISTRIES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 #: The others that torch keeps on every module, or on a compiled one, for hooks and the like.
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *REGISTRIES}
+#: The method by which DataParallel makes a shallow copy of a module for another device.
+REPLICATE = "_replicate_for_data_parallel"
 #: -1 unless a backward pass is running on this thread.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 #: False under ``torch.autograd.grad`` and ``backward(inputs=...)``.
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+will_run: Callable[[Any], bool] = _C._will_engine_execute_node
+use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 #: Called with False, returns the innermost (pack, unpack) pair or None.
 saved_tensor_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
@@ -48,6 +53,7 @@ stream_is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapt
 
 # Layers that are alike share one, which then stays in the processor's cache. It holds no tensor.
 _layout_guards: dict[Any, Any] = {}
+_own_hook_ids = itertools.count(-1000, -1000)
 _profiler: Any = torch.autograd.profiler
 
 
@@ -72,6 +78,22 @@ def hooks_registered() -> int:
     return RemovableHandle.next_id
 
 
+@contextlib.contextmanager
+def uncounted_hooks() -> Iterator[None]:
+    """Give the block's hooks ids of their own, so that `hooks_registered` does not move."""
+    count, RemovableHandle.next_id = RemovableHandle.next_id, next(_own_hook_ids)
+    try:
+        yield
+    finally:
+        RemovableHandle.next_id = count
+
+
+def hooks_after(node: Any) -> Mapping[int, Any]:
+    """Return the live table of the Python hooks that follow an autograd node."""
+    with uncounted_hooks(), node.register_hook(bool) as handle:
+        return handle.hooks_dict_ref()  # type: ignore[no-any-return]
+
+
 def is_accumulator(node: Any) -> bool:
     return bool(node.name() == "torch::autograd::AccumulateGrad")
 
@@ -93,9 +115,10 @@ def is_compiled_node(node: Any) -> bool:
 
 def is_flattened_by_fsdp(module: nn.Module) -> bool:
     """Say whether a module is, or lies in, a unit of ``FullyShardedDataParallel``."""
-    return "_flat_param" in module._parameters or any(
-        getattr(value, "_fsdp_flattened", False) for value in (module, *module._parameters.values())
-    )
+    values = module, *module._parameters.values(), *vars(module).values()
+    owners = (base_of(value) if isinstance(value, Tensor) else value for value in values)
+    marks = (getattr(o, "__dict__", {}) for o in owners if isinstance(o, (Tensor, nn.Module)))
+    return any(own.get("_fsdp_flattened") or own.get("_is_flat_param") for own in marks)
 
 
 def node_number(node: Any) -> int:

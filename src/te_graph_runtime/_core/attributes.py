@@ -13,6 +13,8 @@ from .._compat import torch_private
 
 #: Stands for an attribute or an item that is not there.
 MISSING: Any = object()
+#: As a key, leads from an ordinary object to the table of its attributes.
+FIELDS: Any = object()
 
 #: The way from a module's ``__dict__`` through dicts and lists, as in ``("cache", "keys", 0)``.
 Keys = tuple[Hashable, ...]
@@ -40,6 +42,9 @@ class AttributePath(NamedTuple):
     def get(self) -> Any:
         value: Any = vars(self.module)
         for key in self.keys:
+            if key is FIELDS:
+                value = getattr(value, "__dict__", MISSING)
+                continue
             if isinstance(value, dict):
                 value = value.get(key, MISSING)  # A defaultdict must not grow.
                 continue
@@ -59,6 +64,7 @@ class AttributePath(NamedTuple):
 
 
 _state: MutableMapping[nn.Module, dict[Keys, Store]] = weakref.WeakKeyDictionary()
+_caches: MutableMapping[nn.Module, set[Keys]] = weakref.WeakKeyDictionary()
 
 
 def declare_state(path: AttributePath, how: Store) -> None:
@@ -68,3 +74,12 @@ def declare_state(path: AttributePath, how: Store) -> None:
 
 def state_of(module: nn.Module) -> dict[AttributePath, Store]:
     return {AttributePath(module, keys): how for keys, how in _state.get(module, {}).items()}
+
+
+def declare_cache(path: AttributePath) -> None:
+    """Note that a forward fills this dict with what it lacks, so other keys do not concern it."""
+    _caches.setdefault(path.module, set()).add(path.keys)
+
+
+def caches_of(module: nn.Module) -> set[Keys]:
+    return _caches.get(module, set())

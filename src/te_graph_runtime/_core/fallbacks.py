@@ -30,8 +30,10 @@ _REMEDIES = {
     Cause.TE_IMPORT: "Repair or uninstall Transformer Engine",
     Cause.ALLOCATOR: "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
     Cause.TRANSFORM: "Make such calls inside `disabled()` to silence this",
+    Cause.GENERATOR: "Capture it inside the same fork",
+    Cause.REPLICA: "Use DistributedDataParallel",
     Cause.DISABLED: "Call the module itself instead",
-    Cause.SIDE_EFFECT: "Move that out of the forward, or keep it in a tensor on the GPU",
+    Cause.SIDE_EFFECT: "Move that out of the forward, or keep it in a buffer of the module",
     Cause.AUDIT: "Keep what changes in a GPU tensor that you update in place, or capture again",
     Cause.TENSOR: "Keep it on the GPU and update it in place, or capture again",
     **dict.fromkeys(

@@ -83,14 +83,14 @@ def make_weak_ref(value: Any) -> Any:
 
 
 def static_alias(tensor: Tensor, weak: bool, owner: object) -> Tensor:
-    """Alias a captured tensor outside autograd. A weak alias keeps `owner`, its graph, alive:
-    that keeps the pool mapped for as long as a caller holds the tensor."""
+    """Alias a captured tensor outside autograd. A weak alias keeps `owner` alive, which keeps
+    the pool mapped for as long as a caller holds the tensor."""
     if not is_plain(tensor):
         return tensor.detach()
     if not weak:
         return tensor.data
     alias: Tensor = make_weak_ref(tensor)
-    vars(alias.untyped_storage())["graph"] = owner
+    vars(alias.untyped_storage())["owner"] = owner
     return alias
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from .._compat import torch_private
 from .._core.arguments import Function
 from .._core.attachment import ATTACHMENT
-from .graphed_callable import GraphedCallable
+from .graphed_callable import GraphedCallable, inherit_graphs
 
 _NOTHING: Any = object()
 
@@ -33,7 +33,7 @@ def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
     if isinstance(module, Function):
         return graphed
     if (earlier := attributes.get(ATTACHMENT)) and graphed.replays:
-        graphed.adopt(earlier.graphed, training=not module.training)
+        inherit_graphs(graphed, earlier.graphed, training=not module.training)
     remove(module)
     ours = {"forward": graphed, "backward_dw": graphed.backward_dw, **extra}
     # A module's own `reset` or `stats` stays; ours are then only on `module.forward`.
@@ -42,6 +42,7 @@ def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
     }
     # Copying and pickling look this up on the instance, and so make a plain eager module.
     ours["__getstate__"] = functools.partial(_eager_state, module)
+    ours[torch_private.REPLICATE] = functools.partial(_eager_replica, graphed)
     replaced = _replace(attributes, ours)
     attributes[ATTACHMENT] = _Attachment(graphed, replaced)
     graphed.uninstall = functools.partial(_revert, attributes, replaced, ["forward", *extra])
@@ -99,3 +100,11 @@ def _eager_state(module: nn.Module) -> Any:
         state = dict(state)
         _revert_all(state)
     return state
+
+
+def _eager_replica(graphed: GraphedCallable) -> nn.Module:
+    replica = getattr(type(graphed.module), torch_private.REPLICATE)(graphed.module)
+    _revert_all(vars(replica))
+    if graphed.replays:
+        graphed.eager_calls.note_replica()
+    return replica  # type: ignore[no-any-return]

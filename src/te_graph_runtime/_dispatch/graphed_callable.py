@@ -16,12 +16,13 @@ from .._compat import cuda, modes, te, torch_private
 from .._core.attachment import GraphedForward
 from .._core.fallbacks import Reporter, Stats
 from .._core.signature import Parameters
-from .._graphs.module_state import SETUP
 from .._graphs.records import CapturedLayer
 from .._replay import checkpoint
 from .._replay.forward import ForwardReplay
 from ..errors import Cause, Mismatch
+from . import ranks
 from .dispatcher import Dispatcher, Selection
+from .eager_calls import EagerCalls
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_grad_enabled = torch.is_grad_enabled
@@ -30,9 +31,6 @@ _CHANGED = Mismatch(Cause.MODE, "it was reset, or its mode changed, after the fo
 _TRANSFORMED = Mismatch(Cause.TRANSFORM, "torch.func, forward-mode AD or torch.jit.trace is active")
 _DISABLED = Mismatch(Cause.DISABLED, "its graphs are disabled")
 _is_transformed = modes.is_transformed
-#: By a call's mode: how many calls without a graph it takes for "never replayed" to be news.
-#: Validation may well come before any training.
-_PATIENCE = {True: 1, False: 1000}
 _UNKNOWN_ROUTE = Mismatch(Cause.ORDER, "some forwards under this kind of checkpoint ran eagerly")
 
 
@@ -79,10 +77,11 @@ class GraphedCallable(GraphedForward):
         self.__name__ = getattr(self.original, "__name__", "forward")
         #: Undoes whatever put this callable in the module's place.
         self.uninstall: Callable[[], None] | None = None
-        self._reporter, self._obstacle = reporter, obstacle
-        self._without_eager_route = records[0].without_eager_route if records else None
+        self.eager_calls = EagerCalls(name, self.stats, reporter, self.replays)
+        self._obstacle = obstacle
         self._auditors = {r: Auditor(r) for r in self.replays if r.record.options.audits}
         self._is_disabled = False
+        self._follow_collectives()
         self._ran_eagerly_under_hooks = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,10 +112,12 @@ class GraphedCallable(GraphedForward):
                         auditor.compare(self.original, call, selection[1], kwargs) or selection
                     )
         if not isinstance(selection, tuple):
-            return self._fall_back(selection, region, args, kwargs)
+            mismatch = selection if self.replays else self._obstacle
+            cause = self.eager_calls.admit(mismatch, self.module.training)
+            return self._eager(cause, region, args, kwargs)
         replay, tensors, tolerated = selection
         for problem in tolerated:
-            self._report(problem, "It replays all the same, as `_order` has always done")
+            self.eager_calls.report(problem, "It replays all the same, as `_order` has always done")
         self.stats.replays += 1
         return replay.run(tensors, kwargs, grad, stream, region)
 
@@ -154,11 +155,6 @@ class GraphedCallable(GraphedForward):
         finally:
             self._is_disabled = was_disabled
 
-    def adopt(self, other: GraphedCallable, training: bool) -> None:
-        """Take over another callable's graphs of one mode."""
-        self.dispatcher.adopt(other.dispatcher, training)
-        self._auditors |= {r: each for r, each in other._auditors.items() if r in self.replays}
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         return copy.deepcopy(self.original, memo)
 
@@ -169,44 +165,9 @@ class GraphedCallable(GraphedForward):
     def _parameters(self) -> Parameters:
         return Parameters(self.original)
 
-    def _fall_back(
-        self,
-        mismatch: Mismatch | None,
-        region: checkpoint.Region | None,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """Run eagerly a call that no graph may serve. None means that its mode has no graphs."""
-        if not self.replays:
-            mismatch = self._obstacle
-        if mismatch is None:
-            self._notice_no_replays()
-        elif self._without_eager_route:
-            self.stats.fallbacks[mismatch.cause] += 1
-            why = f"Eager execution cannot stand in for {self._without_eager_route}"
-            raise self._reporter.error(self.name, mismatch, why)
-        elif mismatch is SETUP:
-            for replay in self.replays:
-                if (
-                    replay.guard.obstacle is SETUP
-                    and replay.record.training == self.module.training
-                ):
-                    replay.guard.obstacle = None
-        elif mismatch is not _DISABLED:
-            self._report(mismatch, "Such calls run eagerly")
-        return self._eager(mismatch.cause if mismatch else Cause.NO_GRAPH, region, args, kwargs)
-
-    def _notice_no_replays(self) -> None:
-        training = self.module.training
-        if self.replays and not self.stats.replays:
-            if self.stats.eager[Cause.NO_GRAPH] + 1 >= _PATIENCE[training]:
-                was, now = ("eval", "training") if training else ("training", "eval")
-                words = (
-                    f"it has never replayed: it was graphed in {was} mode, but runs in {now} mode"
-                )
-                self._reporter.report(
-                    self.name, Mismatch(Cause.NO_GRAPH, words), "It runs eagerly", may_raise=False
-                )
+    def _follow_collectives(self) -> None:
+        if (groups := self.eager_calls.process_groups) is not None:
+            ranks.reset_with(groups, self)
 
     def _eager(
         self,
@@ -239,12 +200,8 @@ class GraphedCallable(GraphedForward):
             run = functools.partial(self._eager, Cause.AUDIT_CALL, region, args, kwargs)
             result, mismatch = auditor.watch(run)
         if mismatch is not None:
-            self._report(mismatch, "Such calls run eagerly")
+            self.eager_calls.report(mismatch)
         return result
-
-    def _report(self, mismatch: Mismatch, outcome: str) -> None:
-        self.stats.fallbacks[mismatch.cause] += 1
-        self._reporter.report(self.name, mismatch, outcome)
 
     def _select_again(
         self, region: checkpoint.Region, args: Sequence[Any], kwargs: dict[str, Any]
@@ -269,4 +226,11 @@ class GraphedCallable(GraphedForward):
                 selection = self.dispatcher.select(args, kwargs, training, True)
         if isinstance(selection, tuple):
             return selection[0], selection[1], []
-        raise self._reporter.error(self.name, selection or _CHANGED, _RECOMPUTING)
+        raise self.eager_calls.error(selection or _CHANGED, _RECOMPUTING)
+
+
+def inherit_graphs(heir: GraphedCallable, earlier: GraphedCallable, training: bool) -> None:
+    """Move the graphs of one mode from a module's earlier callable to its new one."""
+    heir.dispatcher.adopt(earlier.dispatcher, training)
+    heir._auditors |= {r: each for r, each in earlier._auditors.items() if r in heir.replays}
+    heir._follow_collectives()

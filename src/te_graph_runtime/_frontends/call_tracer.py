@@ -17,7 +17,7 @@ from .._adapters import fsdp
 from .._adapters.huggingface import LayerAdapter
 from .._capture import static_inputs
 from .._capture.state_restorer import StateRestorer
-from .._compat import cuda, modes, te
+from .._compat import cuda, modes, te, torch_private
 from .._core import attributes, trees
 from .._guards import quantization
 from .._tracing.attribute_state import AttributeState
@@ -39,6 +39,8 @@ class ObservedCall:
     quantization: dict[str, Any]
     #: Under FSDP these are not the ones that the layer has between steps.
     parameters: list[fsdp.ParameterRef]
+    #: The state that the default generator pointed to, which a tracker's fork changes.
+    rng_state: torch.Generator | None
 
     @property
     def key(self) -> Hashable:
@@ -72,6 +74,9 @@ class CallTracer:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             stack.enter_context(te.recompute_stash_kept())
             self._depth = 0
+            for module in self._inside:
+                if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Before its hook runs.
+                    self._undo.meet(module)
             for index, layer in enumerate(self._layers):
                 enter = functools.partial(self._enter, index)
                 stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
@@ -115,16 +120,22 @@ class CallTracer:
 
     def _enter(self, index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         call = self._adapters[index].without_cache(args, kwargs)[:2]
-        copies = (
+        self._adapters[index].refuse_growing_cache(*call)
+        copies = [
             t.detach().clone().requires_grad_(t.requires_grad) for t in trees.flatten(call)[0]
-        )
-        args, kwargs = trees.template("", call).build(copies)
+        ]
+        # A reentrant checkpoint hides that its recomputation will differentiate the input.
+        if torch_private.in_function_forward() and copies and copies[0].is_floating_point():
+            copies[0].requires_grad_()
+        args, kwargs = trees.template("", call).build(iter(copies))
         training = tuple(module.training for module in layer.modules())
         tensors, grad = (*trees.flatten(call)[0], *layer.parameters()), torch.is_grad_enabled()
         flows = grad and any(tensor.requires_grad for tensor in tensors)
         context = training, grad, flows, cuda.autocast_dtype(), quantization.current_options()
         self._observed_calls.append(
-            ObservedCall(index, args, kwargs, *context, fsdp.parameter_refs(layer))
+            ObservedCall(
+                index, args, kwargs, *context, fsdp.parameter_refs(layer), cuda.rng_state(tensors)
+            )
         )
 
     def _pack(self, tensor: Tensor) -> weakref.ref[Tensor] | None:

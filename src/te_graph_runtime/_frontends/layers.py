@@ -128,6 +128,8 @@ class _Collector(Frontend):
             if cuda.available() and (dtype or cuda.autocast_dtype()):
                 enabled = dtype is not None
                 stack.enter_context(torch.autocast(cuda.TYPE, dtype, enabled, cache_enabled=False))
+            if bucket[0].rng_state is not None:
+                stack.enter_context(cuda.drawing_from(bucket[0].rng_state))
             for module, call in zip(modules, bucket, strict=True):
                 for child, mode in zip(module.modules(), call.modes, strict=True):
                     stack.callback(setattr, child, "training", child.training)

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import trees
+from .._core import memory, trees
 from .._core.attributes import MISSING, AttributePath, Store
 from .._tracing.attribute_state import Change
 from ..errors import Cause, Mismatch, ReplayError
-from .outputs import renewer
+from .outputs import Pick, renewer
 
 SETUP = Mismatch(Cause.SETUP, "its state is not set up yet")
 
@@ -62,40 +62,52 @@ class LoadedState:
 
 
 class StoredState:
-    """The tensors that one graph leaves on modules, and where."""
+    """The tensors and flags that one graph's pass leaves on modules, and where."""
 
     def __init__(
         self,
         changes: Sequence[Change],
+        roots: Sequence[Tensor],
         keep: Callable[[Tensor], Tensor],
         is_external: Callable[[Tensor], bool],
     ) -> None:
+        """A tensor that shares memory with one of the `roots` will do so with that output."""
         self._places = [(change.path, change.how) for change in changes]
         self._template = trees.template("", [change.value for change in changes], host=True)
         named = [(t, c.path.name) for c in changes for t in trees.all_tensors(c.value)]
         self._order = [id(tensor) for tensor, _ in named]
-        self._sources = {
-            id(t): (
-                renewer(t if is_external(t) else keep(t), is_external(t)),
-                t.requires_grad,
-                name,
-            )
-            for t, name in named
+        outputs = {
+            (memory.address(r), r.dtype): i for i, r in enumerate(roots) if memory.address(r)
         }
+        self._sources: dict[int, tuple[Pick, bool, str]] = {}
+        self.shares_outputs = False
+        for tensor, name in named:
+            if is_external(tensor):
+                pick = renewer(tensor, True)
+            elif (index := outputs.get((memory.address(tensor), tensor.dtype))) is not None:
+                pick, self.shares_outputs = _view_of(index, tensor), True
+            else:
+                pick = renewer(keep(tensor), False)
+            self._sources[id(tensor)] = pick, tensor.requires_grad, name
 
     def __bool__(self) -> bool:
         return bool(self._places)
 
-    def assign(self, grad: bool) -> None:
+    def assign(self, grad: bool, roots: Sequence[Tensor] = ()) -> None:
         """Store what the last replay computed. `grad` is whether autograd was recording it."""
         fresh = {}
-        for key, (renew, requires_grad, name) in self._sources.items():
-            fresh[key] = renew()
+        for key, (pick, requires_grad, name) in self._sources.items():
+            fresh[key] = pick(roots, ())
             if grad and requires_grad:
                 fresh[key] = _dead_end(name, fresh[key].requires_grad_())
         values = self._template.build(map(fresh.__getitem__, self._order))
         for (path, how), value in zip(self._places, values, strict=True):
             path.store(how, value)
+
+
+def _view_of(index: int, tensor: Tensor) -> Pick:
+    place = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return lambda roots, _: roots[index].detach().as_strided(*place).detach()
 
 
 class _DeadEnd(torch.autograd.Function):

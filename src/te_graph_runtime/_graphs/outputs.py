@@ -7,7 +7,6 @@ share memory, as it does in eager, and a change in place to one reaches the othe
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -46,9 +45,7 @@ class OutputLayout:
         )
         self.is_one_tensor = self.is_direct and isinstance(self.template, trees.TensorSpec)
         self._picks = [
-            _pick(tensor, source)
-            if source
-            else functools.partial(_call, renewer(tensor, is_external(tensor)))
+            _pick(tensor, source) if source else renewer(tensor, is_external(tensor))
             for tensor, source in zip(tensors, sources, strict=True)
         ]
 
@@ -62,16 +59,18 @@ def roots_of(result: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
     return list({each.position: each.tensor for each in sources if not each.is_input}.values())
 
 
-def renewer(static: Tensor, is_external: bool) -> Callable[[], Tensor]:
-    """Return a function that gives what a replay has left in a tensor, for the caller to keep."""
+def renewer(static: Tensor, is_external: bool) -> Pick:
+    """Return a pick that gives what a replay has left in a tensor, for the caller to keep."""
     static = static.detach()
     if is_external:
-        return static.detach
+        return lambda *_: static.detach()
     if static.device.type == cuda.TYPE or not static.is_pinned():
-        return static.clone
+        return lambda *_: static.clone()
 
-    def copy_when_written() -> Tensor:
-        torch.cuda.current_stream().synchronize()
+    device = torch.cuda.current_device()
+
+    def copy_when_written(*_: Any) -> Tensor:
+        torch.cuda.current_stream(device).synchronize()
         return torch.empty_like(static, pin_memory=True).copy_(static)
 
     return copy_when_written
@@ -138,7 +137,3 @@ def _pick(tensor: Tensor, source: _Source) -> Pick:
         return whole.as_strided(shape, strides, whole.storage_offset() + offset)
 
     return view
-
-
-def _call(function: Callable[[], Tensor], *_: Any) -> Tensor:
-    return function()

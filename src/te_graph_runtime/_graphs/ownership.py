@@ -12,7 +12,10 @@ that were the static buffer, two microbatches with the gradients g1 and g2 would
 So whatever leaves a backward belongs to the caller, in one of three ways:
 
 - *Owned*, the default. The graph packs the small gradients into one buffer, the replay copies
-  that with one kernel, and autograd gets views of the copy (`PackedGradients`).
+  that with one kernel, and views of the copy become the gradients (`PackedGradients`). Where no
+  hook can tell, we put them into ``.grad`` ourselves and hand autograd None, and the same views
+  serve again once nothing refers to them (`GradientRoutes`). Under Megatron-Core's DDP they are
+  added to ``main_grad`` instead (`MainGradients`).
 - *Lent*, with ``direct_param_grads``. The buffers themselves become ``.grad``, and the pool notes
   the loan. Before replay 2 could overwrite them, a parameter that still has one gets a copy. After
   ``zero_grad()`` none has, so nothing is ever copied (`DirectGradients`, `Loans`).

@@ -47,6 +47,11 @@ class PackedGradients:
                 offset += grad.numel() + padding
             self.chunks.append(keep(torch.cat(pieces)))
         self._places = [places[index] for index in range(len(grads))]
+        #: The numbers of the chunks that hold several gradients, and the indices of those.
+        self.packs = sorted({place.chunk for place in self._places if place.view})
+        self.packed_indices = [index for index, place in enumerate(self._places) if place.view]
+        #: Equal for gradients that are packed alike.
+        self.layout = (*self._places, *(chunk.dtype for chunk in self.chunks))
 
     def split(self, chunks: Sequence[Tensor]) -> list[Tensor]:
         """Return each gradient as a view of `chunks`, which are the static ones or a copy."""

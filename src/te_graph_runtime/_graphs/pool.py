@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from .._compat import cuda
 from .chaining import SharedGradient
 from .loans import Loans
 from .windows import Windows
@@ -34,6 +35,9 @@ class Pool:
         self.raw_stream: int | None = None
         self._stream: torch.cuda.Stream | None = None
         self._in_transit: SharedGradient | None = None
+        #: Keeps the memory mapped after the graphs are destroyed, for whoever has an alias of it.
+        self.reservation: object = None
+        self.has_collectives = False
         self._by_handle[handle] = self
 
     @classmethod
@@ -52,10 +56,14 @@ class Pool:
 
     def add(self, graph: torch.cuda.CUDAGraph, capture_stream: int) -> int:
         """Return the capture index of a graph that is about to be captured."""
+        self.reservation = self.reservation or cuda.reserve_pool(self.handle)
         self._graphs.setdefault(self.handle, weakref.WeakSet()).add(graph)
         self._sharing_workspaces.setdefault(capture_stream, weakref.WeakSet()).add(self)
         self.last_index += 1
         return self.last_index
+
+    def discard(self, graph: torch.cuda.CUDAGraph) -> None:
+        self._graphs.get(self.handle, set()).discard(graph)
 
     def send(self, gradient: SharedGradient) -> None:
         """Note that a static gradient is on its way through autograd. See Note [Chaining]."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import torch_private
+from .._compat import cuda, torch_private
 from .._core.options import Options
 from .._core.signature import Signature
 from .._guards.module_guard import ModuleGuard
@@ -19,7 +19,9 @@ from .._tracing.operator_trace import Operator
 from ..errors import Mismatch
 from .chaining import InGraphCopy, SharedGradient
 from .delayed_wgrad import DelayedGradient
+from .generator_roles import GeneratorRoles
 from .gradient_masks import GradientMasks
+from .main_grad_addition import MainGradAddition
 from .module_state import LoadedState, StoredState
 from .outputs import OutputLayout
 from .packing import PackedGradients
@@ -35,13 +37,19 @@ class CapturedGraph:
     launch: Callable[[], None]
     pool: Pool
     capture_index: int
+    device: int
+
+    def destroy(self) -> None:
+        """Free the graph now, whoever still refers to it. NCCL waits for that."""
+        self.pool.discard(self.cuda_graph)
+        cuda.destroy(self.cuda_graph)
 
     def launch_as(self, label: str, stream: Any, event: Any) -> None:
         """Launch under a profiler's label, and on `stream` if one is given. The current stream
         then waits for `event`, which the graph records, or else for the whole graph."""
         is_profiling = torch_private.is_profiling()
         with torch.profiler.record_function(label) if is_profiling else contextlib.nullcontext():
-            if stream is None or stream == (current := torch.cuda.current_stream()):
+            if stream is None or stream == (current := torch.cuda.current_stream(self.device)):
                 self.launch()
                 return
             stream.wait_stream(current)
@@ -75,6 +83,7 @@ class CapturedBackward:
     shared_grad: SharedGradient | None
     #: With several differentiable outputs.
     masks: GradientMasks | None
+    main_grad_addition: MainGradAddition | None
     stored: StoredState
     #: Whether the packed gradients keep their memory, so that they can be lent.
     is_lasting: bool
@@ -135,13 +144,20 @@ class CapturedLayer:
     draws_on_the_host: bool
     #: The grad mode, if the forward does something else in the other one.
     grad_mode: bool | None
+    #: Whether it branches on the `requires_grad` of an input, and never of a parameter.
+    asks_inputs_for_grad: bool
+    may_freeze: bool
     #: Why no call may replay, or whether only the first may not.
     obstacle: Mismatch | None
     needs_setup_call: bool
     #: The torch functions that the forward called, if it is to be audited.
     operators: Sequence[Operator]
     is_compiled: bool
-    #: Other than the default one.
+    generator_roles: GeneratorRoles | None
+    #: Whether it holds a collective, and the process groups that are known to be in one.
+    has_collectives: bool
+    process_groups: Collection[Any]
+    #: Those that its forward passes to an operator itself.
     generators: Sequence[torch.Generator]
     #: Whether an output that is an argument is returned as such.
     picks_inputs: bool
@@ -152,6 +168,10 @@ class CapturedLayer:
     wgrad: CapturedWgrad | None = None
     #: The capture index of the last graph of the same session.
     last_index: int = 0
+
+    @property
+    def graphs(self) -> list[CapturedGraph]:
+        return [self.forward, *(each.graph for each in (self.backward, self.wgrad) if each)]
 
     @property
     def without_eager_route(self) -> str | None:

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda, te
+from .._compat import cuda
 from ..errors import CaptureError
+from .generator_roles import Role, tracked_generators
 
 #: For each time a backward sets the generator: an offset from the forward's start, or None when
 #: it returns to the generator's own position.
@@ -37,7 +38,8 @@ class RngObserver:
     """Watches one eager forward and its backward."""
 
     def __init__(self) -> None:
-        self.has_seen_draws = False
+        #: The generators that the pass has drawn from.
+        self.roles: set[Role] = set()
         self._plan: Plan = []
         self._start = cuda.generator().get_offset()
         self._in_forward_sequence = True
@@ -45,7 +47,7 @@ class RngObserver:
 
     @property
     def plan(self) -> Plan:
-        rewinds = self.has_seen_draws and any(offset is not None for offset in self._plan)
+        rewinds = self.roles and any(offset is not None for offset in self._plan)
         return self._plan if rewinds else []
 
     @contextlib.contextmanager
@@ -59,11 +61,12 @@ class RngObserver:
 
     @contextlib.contextmanager
     def _watching(self, set_: Callable[..., None]) -> Iterator[None]:
-        generators = [cuda.generator(), *te.get_all_rng_states().values()]
-        offsets = [generator.get_offset() for generator in generators]
+        generators: dict[Role, torch.Generator] = {None: cuda.generator()}
+        generators.update(tracked_generators().items())
+        offsets = {role: generator.get_offset() for role, generator in generators.items()}
         with _intercepted(self._get, set_):
             yield
-        self.has_seen_draws |= offsets != [generator.get_offset() for generator in generators]
+        self.roles |= {role for role, g in generators.items() if g.get_offset() != offsets[role]}
 
     def _get(self, *_: Any, **__: Any) -> Tensor:
         generator = cuda.generator()

@@ -20,6 +20,7 @@ from .tensor_guard import TensorGuard
 _CAUSES = dict(
     zip(torch_private.REGISTRIES, (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE), strict=True)
 )
+_ATTACHED = (attachment.ATTACHMENT, torch_private.REPLICATE)
 
 
 class Dependency(NamedTuple):
@@ -54,6 +55,11 @@ class Dependencies:
         self._covered: set[UntypedStorage] = set()
         #: Memory that must outlive the graph, though no change to it can be told.
         self.kept: list[Any] = []
+        #: The ids of dicts that a framework writes to all the time. Reports of their changes would
+        #: make every guard read all its dicts.
+        self.busy_tables: set[int] = set()
+        if self.managed:
+            self.busy_tables = {id(vars(each)) for each in (self.root, *self.root.parameters())}
 
     def of_modules(self) -> Iterator[Dependency]:
         for module, names in self.usage.reads.items():
@@ -99,10 +105,16 @@ class Dependencies:
         if is_te or isinstance(module, torch.jit.ScriptModule):
             # Compiled code reads their tensors, and TE's rewrite their attributes as they run.
             names = ["training", *(key for table in registries.values() for key in table.keys())]
+        elif "__dict__" in names:
+            names = [*names, *own]
         if is_te:
             yield from self._of_te_module(module, prefix)
         for name in (name for name in names if name not in torch_private.MODULE_BOOKKEEPING):
-            if name.startswith("__") or (module is self.root and name in ("training", "forward")):
+            if (
+                name.startswith("__")
+                or name in _ATTACHED
+                or (module is self.root and name in ("training", "forward"))
+            ):
                 continue
             home = next((key for key, table in registries.items() if name in table), None)
             keys = (name,) if name in own or home is None else (home, name)
@@ -112,7 +124,7 @@ class Dependencies:
             if name in table and not attachment.is_ours(value := table[name]):
                 cause = _CAUSES.get(keys[0], Cause.MODE if name == "training" else Cause.ATTRIBUTE)
                 if cause is not Cause.ATTRIBUTE or self._counts(module, name, value):
-                    expected = expect(value, self._guard, keys, state)
+                    expected = expect(value, self._guard, keys, state, attributes.caches_of(module))
                     yield Dependency((table,), name, expected, cause, prefix + name)
                     yield from self._of_parameter(value, f"{prefix}{name}.")
             elif not self.managed:

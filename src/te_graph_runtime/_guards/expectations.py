@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import reprlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -33,12 +34,18 @@ class Expectation:
         yield self, now
 
 
-class ExpectedSet(Expectation):
-    """A set that must keep its members."""
+class ExpectedContents(Expectation):
+    """A set or a NumPy array, which can change in place with no sign of it."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(copy.copy(value))
 
     def difference(self, now: Any, name: str) -> str | None:
-        is_same = isinstance(now, set) and now == self._value
-        return None if is_same else _changed(name, self._value, now)
+        was = self._value
+        if type(now) is type(was):
+            if now == was if isinstance(was, set) else _bits(now) == _bits(was):
+                return None
+        return _changed(name, was, now)
 
 
 class ExpectedTensor(Expectation):
@@ -52,11 +59,11 @@ class ExpectedTensor(Expectation):
 
 
 class ExpectedContainer(Expectation):
-    """A container whose `items` must each stay. Unless it `has_state`, so must its size."""
+    """A container whose `items` must each stay. Unless it `may_grow`, so must its size."""
 
-    def __init__(self, value: Any, items: dict[Any, Expectation], has_state: bool) -> None:
+    def __init__(self, value: Any, items: dict[Any, Expectation], may_grow: bool) -> None:
         self._type, self.items = type(value), items
-        self.size = None if has_state else len(value)
+        self.size = None if may_grow else len(value)
 
     def difference(self, now: Any, name: str) -> str | None:
         if type(now) is not self._type:
@@ -83,21 +90,27 @@ def expect(
     guard: Callable[[Tensor], TensorGuard],
     keys: Keys = (),
     state: Mapping[Keys, Store] = {},
+    caches: Collection[Keys] = (),
     within: tuple[int, ...] = (),
 ) -> Expectation:
     """Describe the value at `keys`, leaving out the places at which forwards keep `state`."""
     if isinstance(value, Tensor):
         return ExpectedTensor(guard(value))
-    if isinstance(value, set):
-        return ExpectedSet(set(value))
+    if isinstance(value, set) or type(value).__name__ == "ndarray":
+        return ExpectedContents(value)
     if not isinstance(value, _CONTAINERS) or id(value) in within:
         return Expectation(value)
     items = {
-        key: expect(item, guard, (*keys, key), state, (*within, id(value)))
+        key: expect(item, guard, (*keys, key), state, caches, (*within, id(value)))
         for key, item in _items(() if keys in state else value).items()
         if state.get((*keys, key), Store.APPEND) is Store.APPEND
     }
-    return ExpectedContainer(value, items, any(keys in (each, each[:-1]) for each in state))
+    may_grow = keys in caches or any(keys in (each, each[:-1]) for each in state)
+    return ExpectedContainer(value, items, may_grow)
+
+
+def _bits(array: Any) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.tobytes()
 
 
 def _items(container: Any) -> Mapping[Any, Any]:

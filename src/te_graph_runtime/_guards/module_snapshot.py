@@ -29,7 +29,7 @@ class ModuleSnapshot:
             self.dependencies += source.of_object(constant.value, f"{constant.path}.")
         self.loose = source.loose_tensors(leaves)
         self.hooks = [(name, table, dict(table)) for name, table in source.hooks()]
-        self._kept = source.kept
+        self._kept, self.busy_tables = source.kept, source.busy_tables
         #: Whether transformers has hooks inside the module, as of the last `changed_hooks`.
         self.has_collectors = False
 

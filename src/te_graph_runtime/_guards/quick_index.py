@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.attributes import MISSING
 from . import tensor_guard
-from .expectations import Expectation, ExpectedContainer, ExpectedSet, ExpectedTensor
+from .expectations import Expectation, ExpectedContainer, ExpectedContents, ExpectedTensor
 from .module_snapshot import ModuleSnapshot
 
 
@@ -45,9 +45,10 @@ class QuickIndex:
     """While all its checks pass, so would the snapshot's. If one fails, the snapshot decides."""
 
     def __init__(self, snapshot: ModuleSnapshot) -> None:
+        self._busy = snapshot.busy_tables
         #: Python can report changes to dicts. Everything else is compared on each call.
         self.dicts, self._others = Tables(), Tables()
-        self._sets: list[tuple[Expectation, Any]] = []
+        self._contents: list[tuple[Expectation, Any]] = []
         tensors = [(guard, guard.tensor()) for guard in snapshot.loose]
         for dependency in snapshot.dependencies:
             key, value = dependency.key, dependency.find()
@@ -56,12 +57,12 @@ class QuickIndex:
                     self._of(table).entries.append((table, key, value))
                     break
                 if isinstance(table, Mapping):
-                    self.dicts.absent.setdefault(id(table), (table, set()))[1].add(key)
+                    self._of(table).absent.setdefault(id(table), (table, set()))[1].add(key)
             for expected, part in () if value is MISSING else dependency.expected.parts(value):
                 if isinstance(expected, ExpectedTensor):
                     tensors.append((expected.guard, part))
-                elif isinstance(expected, ExpectedSet):
-                    self._sets.append((expected, part))
+                elif isinstance(expected, ExpectedContents):
+                    self._contents.append((expected, part))
                 elif isinstance(expected, ExpectedContainer) and not isinstance(part, tuple):
                     self._of(part).entries += [(part, each, part[each]) for each in expected.items]
                     self._of(part).sizes += [(part, len(part))] * (expected.size is not None)
@@ -73,7 +74,7 @@ class QuickIndex:
         # The index must not keep alive what a weak guard watches.
         self._slow = [(g, None if t is g.tensor() else t) for g, t in tensors if not g.is_quick]
         self.trainable: list[Tensor] = [t for g, t in tensors if g.is_trainable and t is not None]
-        if not (self._slow or self._sets or self._others.all()):
+        if not (self._slow or self._contents or self._others.all()):
             self.contents_hold = self._tensors_hold  # type: ignore[method-assign]
 
     def contents_hold(self) -> bool:
@@ -81,10 +82,12 @@ class QuickIndex:
         for guard, tensor in self._slow:
             if guard.difference(guard.tensor() if tensor is None else tensor):
                 return False
-        for expected, members in self._sets:
-            if expected.difference(members, ""):
+        for expected, value in self._contents:
+            if expected.difference(value, ""):
                 return False
         return self._others.hold() and self._tensors_hold()
 
     def _of(self, table: Any) -> Tables:
-        return self.dicts if isinstance(table, dict) else self._others
+        return (
+            self.dicts if isinstance(table, dict) and id(table) not in self._busy else self._others
+        )

@@ -12,7 +12,8 @@ from .._graphs.records import CapturedGraph, CapturedLayer
 from ..errors import ReplayError
 from .autograd_node import LEADING_ARGUMENTS
 from .context import ReplayContext
-from .direct_gradients import DirectGradients
+from .gradient_routes import GradientRoutes
+from .main_gradients import MainGradients
 from .wgrad import WgradReplay
 
 
@@ -32,13 +33,10 @@ class BackwardReplay:
         self._device, self._masks = record.device, backward.masks
         self._stored = backward.stored or None
         self.recompute_rng = backward.recompute_rng if backward.recompute_rng.spares else None
-        self.aliased_parameters = tuple(parameter for parameter, _ in backward.aliased)
         #: The node's inputs after the tensors of the call, in the order of their gradients.
-        self.parameters = (*self.aliased_parameters, *backward.owned)
-        self.direct: DirectGradients | None = None
-        is_dense = all(chunk.layout is torch.strided for chunk in backward.packed.chunks)
-        if options.direct_param_grads and backward.owned and is_dense:
-            self.direct = DirectGradients(backward.owned, backward.packed, backward.is_lasting)
+        self.parameters = (*(parameter for parameter, _ in backward.aliased), *backward.owned)
+        self.routes = GradientRoutes(record)
+        self._no_grads = (None,) * len(backward.owned)
         # Retained activations are never freed, so no later graph of the capture can use them.
         self._is_repeatable = options.retains_graph and not options.reuses_buffers
         self._windows, self._start = self._pool.windows, record.forward.capture_index
@@ -70,7 +68,13 @@ class BackwardReplay:
         if (raw_stream := cuda.raw_stream(self._device)) != pool.raw_stream:
             pool.switch_stream(self._device, raw_stream)
         pool.prepare(self._graph.capture_index, record.name, backward.shared_grad)
-        unused = self.load(grads)
+        unused, is_plain = self.load(grads), torch_private.accumulates_everywhere()
+        routes = self.routes
+        writer = routes.writer if call.is_direct else None
+        if type(writer) is MainGradients and is_plain:
+            writer.look_for_sharing()
+        if (addition := backward.main_grad_addition) is not None:
+            addition.switch(type(writer) is MainGradients and is_plain and not unused)
         if self.recompute_rng is not None:
             self.recompute_rng.rewind_to(call.rng_position)
         if record.stage is not None:
@@ -86,7 +90,6 @@ class BackwardReplay:
         if self._stored is not None:
             self._stored.assign(False)
 
-        is_plain = torch_private.accumulates_everywhere()
         results: list[Tensor | None] = [None] * LEADING_ARGUMENTS
         for index, static in enumerate(backward.grad_inputs):
             if static is None or not needed[index + LEADING_ARGUMENTS] or index in unused:
@@ -99,19 +102,20 @@ class BackwardReplay:
                 results.append(static.clone())
         call.sources = {}
         first_parameter = len(results)
-        for _, static in backward.aliased:
-            results.append(static.detach())
-        if not call.is_direct:
+        for parameter, static in routes.aliased_when_direct if writer else backward.aliased:
+            results.append(None if id(parameter) in unused else static.detach())
+        if writer is not None:
+            if is_plain and writer.accumulate(unused):
+                pool.loans.lend(writer, self._graph.capture_index)  # type: ignore[arg-type]
+        elif is_plain and routes.may_write_grad(raw_stream) and all(needed[first_parameter:]):
+            assert routes.direct is not None
+            routes.direct.accumulate(unused)
+            results += self._no_grads
+        elif unused:
+            pairs = zip(backward.owned, backward.packed.copy(), strict=True)
+            results += (None if id(parameter) in unused else grad for parameter, grad in pairs)
+        else:
             results += backward.packed.copy()
-        elif is_plain:
-            assert self.direct is not None
-            if self.direct.accumulate(unused):
-                pool.loans.lend(self.direct, self._graph.capture_index)
-        if unused:
-            edges = zip(range(first_parameter, len(results)), self.parameters, strict=False)
-            for position, parameter in edges:
-                if id(parameter) in unused:
-                    results[position] = None
         if len(results) < len(needed):
             results.append(None)  # The anchor.
         return tuple(results)
@@ -136,10 +140,10 @@ class BackwardReplay:
                 " inplace operation after the forward. Step the optimizer after the backward;"
                 " to change outputs in place, capture with clone_outputs=True."
             )
-        if call.is_direct and self.direct and not self.direct.is_unobserved():
+        if call.is_direct and (writer := self.routes.writer) and not writer.sees_no_hooks():
             raise ReplayError(
                 f"{name}: a gradient hook was registered between the forward and the backward,"
-                " and direct_param_grads would skip it. Register it before the forward."
+                " and would be skipped. Register it before the forward."
             )
 
     def load(self, grads: Sequence[Tensor | None]) -> Collection[int]:

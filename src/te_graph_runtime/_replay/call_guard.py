@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda, torch_private
+from .._compat import cuda, megatron, torch_private
 from .._core import memory
 from .._graphs.module_state import SETUP
 from .._graphs.records import CapturedLayer
@@ -21,7 +21,13 @@ from ..errors import Cause, Mismatch
 from . import autograd_node
 
 #: Frameworks that schedule with `_order` rely on these being replayed as if they matched.
-_TOLERATED = (Cause.DTYPE, Cause.UNCAPTURED_TENSOR, Cause.GRAD_MODE, Cause.SIDE_EFFECT)
+_TOLERATED = (
+    Cause.DTYPE,
+    Cause.UNCAPTURED_TENSOR,
+    Cause.GRAD_MODE,
+    Cause.SIDE_EFFECT,
+    Cause.GENERATOR,
+)
 _STRIDED = torch.strided
 _ALIASED = Mismatch(Cause.STRUCTURE, "it writes to an argument that shares memory with another")
 _FROZEN = Mismatch(Cause.PARAMETER, "a parameter was frozen after the capture")
@@ -46,13 +52,18 @@ class CallGuard:
         self._specs = _shared(*((i, spec.shape, spec.dtype, spec.device) for i, spec in specs))
         self._without_grad = _shared(*(i for i, spec in specs if not spec.requires_grad))
         # Dropping an unwanted gradient is autograd's job, so it fails for those that bypass it.
-        self._may_freeze = record.wgrad is None and not (record.backward and record.backward.fused)
-        self._asks_frozen = record.options.direct_param_grads or not self._may_freeze
+        bypasses = record.wgrad or (record.backward and record.backward.fused)
+        self._may_freeze = record.may_freeze and not bypasses
+        owned = record.backward.owned if record.backward else ()
+        fills_main_grad = any(megatron.main_grad(parameter) is not None for parameter in owned)
+        self._asks_frozen = (
+            record.options.direct_param_grads or fills_main_grad or not self._may_freeze
+        )
         #: With direct gradients: whether a parameter had been frozen by the last call.
         self.has_frozen = False
         #: Why no call may replay for now, whatever its arguments.
         self.obstacle = record.obstacle or (SETUP if record.needs_setup_call else None)
-        is_keyed = record.grad_mode is not None
+        is_keyed = record.grad_mode is not None or record.generator_roles
         self._is_special = bool(record.loaded or record.mutated_inputs or is_keyed)
 
     def check(
@@ -75,6 +86,8 @@ class CallGuard:
                 tensors = args
         if tensors is None:
             tensors = self._signature.tensors(args, kwargs, tolerated)
+            if tolerated and self._record.is_scheduled:
+                tensors = self._with_masks_broadcast(tensors, tolerated)
             for problem in tolerated:
                 if not (self._record.is_scheduled and problem.cause in _TOLERATED):
                     return problem
@@ -106,6 +119,26 @@ class CallGuard:
                 return _FROZEN
         return tensors
 
+    def _with_masks_broadcast(
+        self, tensors: Sequence[Tensor], problems: list[Mismatch]
+    ) -> list[Tensor]:
+        """Megatron-Core captures a mask for each sequence, and may then pass one for all."""
+        tensors, specs = list(tensors), self._signature.specs
+        for index, spec in enumerate(specs if len(tensors) == len(specs) else ()):
+            mask = tensors[index]
+            if (
+                index
+                and isinstance(mask, Tensor)
+                and not (mask.requires_grad or spec.requires_grad)
+            ):
+                sizes = zip(reversed(mask.shape), reversed(spec.shape), strict=False)
+                if mask.ndim <= len(spec.shape) and all(own in (1, size) for own, size in sizes):
+                    tensors[index] = mask.expand(spec.shape)
+                    problems[:] = [
+                        p for p in problems if (p.cause, p.argument) != (Cause.SHAPE, spec.path)
+                    ]
+        return tensors
+
     def _check_rare(
         self, tensors: Sequence[Tensor], grad: bool, tolerated: list[Mismatch]
     ) -> Sequence[Tensor] | Mismatch:
@@ -115,14 +148,21 @@ class CallGuard:
             was = "on" if record.grad_mode else "off"
             words = f"its forward depends on the grad mode, which was {was} at capture"
             problems.insert(0, Mismatch(Cause.GRAD_MODE, words))
+        if record.generator_roles and (forked := record.generator_roles.mismatch()):
+            problems.append(forked)
+        specs = record.signature.specs if record.asks_inputs_for_grad else ()
+        for spec, tensor in zip(specs, tensors, strict=False):
+            if spec.requires_grad and not tensor.requires_grad:
+                words = f"its forward checks `requires_grad`, and `{spec.path}` has lost that"
+                problems.append(Mismatch(Cause.GRAD_MODE, words))
         for problem in problems:
             if not (record.is_scheduled and problem.cause in _TOLERATED):
                 return problem
             tolerated.append(problem)
-        state = record.loaded.gather()
-        if isinstance(state, Mismatch):
-            return state
-        tensors = [*tensors, *state]
+        if record.loaded:
+            if isinstance(state := record.loaded.gather(), Mismatch):
+                return state
+            tensors = [*tensors, *state]
         for index in record.mutated_inputs:
             others = (tensor for i, tensor in enumerate(tensors) if i != index)
             if any(memory.may_overlap(tensors[index], other) for other in others):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from .._compat import torch_private
 from ..errors import ReplayError
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class ReplayContext:
     #: The call that this one repeats for a checkpoint.
     repeats: ReplayContext | None = None
     is_recomputation = False
+    #: Whether the parameters whose gradients we write are left out of the node's inputs.
     is_direct = False
     is_checkpointed = False
     updates_scales = False
@@ -70,3 +73,43 @@ class ReplayContext:
             " captured order and may have overwritten what this pass reads. Keep to that order, or"
             " capture the modules in separate calls."
         )
+
+
+class SteadyContext(ReplayContext):
+    """A call in a pool with collectives, whose window must close at the same point on every rank.
+
+    When the garbage collector frees a node is up to each rank. So the pool keeps such a call until
+    its backward, until reference counting frees its node, or until an optimizer has stepped.
+    """
+
+    _is_owed = True
+
+    @property
+    def is_owed_a_pass(self) -> bool:
+        return self._is_owed and sum(map(torch_private.version_of, self.saved)) == self.versions
+
+    @is_owed_a_pass.setter
+    def is_owed_a_pass(self, value: bool) -> None:
+        self._is_owed = value
+
+
+class NodeWatch:
+    """Lives and dies with the autograd node of a `SteadyContext`."""
+
+    is_collecting = False
+
+    def __init__(self, call: ReplayContext) -> None:
+        self._call = call
+        if _note_collection not in gc.callbacks:
+            gc.callbacks.append(_note_collection)
+
+    def __del__(self) -> None:
+        call = self._call
+        call.sources = {}
+        backward = call.handle.backward
+        if not (self.is_collecting or (backward and backward.wgrad and backward.wgrad.due is call)):
+            call.is_owed_a_pass = False
+
+
+def _note_collection(phase: str, _: Any) -> None:
+    NodeWatch.is_collecting = phase == "start"

@@ -1,20 +1,26 @@
-"""``direct_param_grads``: accumulate a layer's gradients without an autograd edge for each."""
+"""Write a layer's gradients to its parameters, which autograd would do one at a time."""
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Sequence
+import sys
+import weakref
+from collections.abc import Collection, Hashable, MutableMapping, Sequence
 
 import torch
 from torch import Tensor
 
-from .._compat import dict_versions, megatron, torch_private
+from .._compat import dict_versions, megatron, storages, torch_private
 from .._core import memory
 from .._graphs.packing import PackedGradients
 
+#: A layer keeps the memory of gradients up to this size from step to step, to save cutting it up.
+REUSE_UP_TO_BYTES = 16 << 20
+
 _grad_of = operator.attrgetter("grad")
-_NONES, _MAIN_GRADS = itertools.repeat(None), itertools.repeat(megatron.MAIN_GRAD)
+_NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
+_MAIN_GRADS = itertools.repeat(megatron.MAIN_GRAD)
 
 
 class _Views:
@@ -22,85 +28,125 @@ class _Views:
 
     def __init__(self, packed: PackedGradients, chunks: Sequence[Tensor]) -> None:
         self._packed, self.chunks = packed, chunks
+        self._storages = [chunk.untyped_storage() for chunk in chunks if memory.is_plain(chunk)]
+        self._counters = list(map(storages.use_counter, self._storages))
         self._cut()
+        self._idle = self._references()
 
     def is_exactly(self, grads: Sequence[Tensor | None]) -> bool:
-        return all(map(operator.is_, grads, self._grads)) and self._are_in_place()
+        return all(map(operator.is_, grads, self.grads)) and self._are_in_place()
+
+    def is_idle(self) -> bool:
+        """Say whether nothing else refers to any of the gradients, or to their memory."""
+        return self._references() == self._idle
 
     def intact(self) -> list[Tensor]:
         if not self._are_in_place():  # `p.grad.data = ...`
             self._cut()
-        return self._grads
+        return self.grads
 
     def _cut(self) -> None:
-        self._grads = [grad.detach() for grad in self._packed.split(self.chunks)]
-        addresses = [grad.data_ptr() for grad in self._grads]
-        self._are_in_place = memory.address_check(self._grads, addresses)
+        self.grads = [grad.detach() for grad in self._packed.split(self.chunks)]
+        addresses = [grad.data_ptr() for grad in self.grads]
+        self._are_in_place = memory.address_check(self.grads, addresses)
+
+    def _references(self) -> tuple[int, ...]:
+        in_python = sum(map(sys.getrefcount, self.grads))
+        in_torch = sum(map(torch_private.use_count, self.grads))
+        return in_python, in_torch, *[count() for count in self._counters]
 
 
-class DirectGradients:
-    """Moves packed gradients into ``.grad`` or ``main_grad`` in as few passes as it can.
+class _Home:
+    """Where a layer's gradients live while microbatches add up. All its graphs share one."""
 
-    When no parameter has a gradient yet, the graph's own buffers are *lent* as ``.grad``, which
-    takes no pass at all. The pool calls `reclaim` before any replay could overwrite them. See
-    Note [Gradient ownership].
-    """
+    views: _Views | None = None
 
-    def __init__(self, parameters: Sequence[Tensor], packed: PackedGradients, lends: bool) -> None:
-        self._parameters = parameters
-        self._attributes = [vars(parameter) for parameter in parameters]
-        self._is_told, self._has_main_grads = dict_versions.watch(self._attributes), False
-        self._epoch: object = None
-        self._packed = packed
-        self._lends = lends
-        self._static = packed.split(packed.chunks)
-        self._lent = _Views(packed, packed.chunks)
-        # Where gradients live while microbatches add up.
-        self._home: _Views | None = None
-        self._was_added_to = False
-        self._seen_ddp = False
-        self._hooks_registered = -1
 
-    def is_unobserved(self) -> bool:
-        """Say whether nothing that can be seen is waiting for these gradients in autograd."""
-        # DDP's hooks are invisible from Python, and a recomputation runs outside its forward.
-        self._seen_ddp = self._seen_ddp or torch_private.in_ddp_forward()
-        if (registered := torch_private.hooks_registered()) != self._hooks_registered:
+_homes: MutableMapping[Hashable, _Home] = weakref.WeakValueDictionary()
+
+
+class HookWatch:
+    """Knows whether any of some parameters has a hook that must be shown its gradient."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters, self._registered = parameters, -1
+
+    def sees_no_hooks(self) -> bool:
+        if (registered := torch_private.hooks_registered()) != self._registered:
             getters = torch_private.tensor_hooks_of, torch_private.accumulation_hooks_of
             if any(any(map(getter, self._parameters)) for getter in getters):
                 return False
-            self._hooks_registered = registered
-        return not self._seen_ddp
+            self._registered = registered
+        return True
+
+
+class DirectGradients(HookWatch):
+    """Moves packed gradients into ``.grad`` in as few passes as it can.
+
+    With ``direct_param_grads`` they go to ``main_grad`` where there is one. And when no parameter
+    has a gradient yet, the graph's own buffers are *lent* as ``.grad``, which takes no pass at all.
+    The pool calls `reclaim` before any replay could overwrite them. See Note [Gradient ownership].
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        packed: PackedGradients,
+        *,
+        fills_main_grad: bool,
+        lends: bool,
+        may_keep_memory: bool,
+    ) -> None:
+        super().__init__(parameters)
+        self._packed = packed
+        self._attributes = [vars(parameter) for parameter in parameters if fills_main_grad]
+        self._is_told, self._has_main_grads = dict_versions.watch(self._attributes), False
+        self._epoch: object = None
+        self._static = packed.split(packed.chunks)
+        self._lent = _Views(packed, packed.chunks) if lends else None
+        size = sum(chunk.nbytes for chunk in packed.chunks)
+        is_small = size <= REUSE_UP_TO_BYTES and all(map(memory.is_plain, packed.chunks))
+        self._has_home = lends or (may_keep_memory and is_small)
+        self._home = _homes.setdefault((*map(id, parameters), packed.layout), _Home())
+        self._was_added_to = self._seen_ddp = False
+
+    def needs_no_edges(self) -> bool:
+        """Say whether nothing that can be seen is waiting for these gradients in autograd."""
+        # DDP's hooks are invisible from Python, and a recomputation runs outside its forward.
+        self._seen_ddp = self._seen_ddp or torch_private.in_ddp_forward()
+        return not self._seen_ddp and self.sees_no_hooks()
 
     def accumulate(self, unused: Collection[int]) -> bool:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
         current = list(map(_grad_of, self._parameters))
         was_added_to, self._was_added_to = self._was_added_to, True
-        epoch = dict_versions.epoch() if self._is_told else None
-        if epoch is None or epoch is not self._epoch:
-            self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
-            self._epoch = epoch
+        if self._attributes:
+            epoch = dict_versions.epoch() if self._is_told else None
+            if epoch is None or epoch is not self._epoch:
+                self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
+                self._epoch = epoch
         if unused or self._has_main_grads:
             self._accumulate_each(current, unused)
-        elif self._home and self._home.is_exactly(current):
-            for chunk, static in zip(self._home.chunks, self._packed.chunks, strict=True):
+        elif (home := self._home.views) and home.is_exactly(current):
+            for chunk, static in zip(home.chunks, self._packed.chunks, strict=True):
                 chunk.add_(static)
         elif any(map(operator.is_not, current, _NONES)):
             self._accumulate_each(current, unused)
         else:
             self._was_added_to = False
-            if self._lends and not was_added_to:
-                self._home = None
+            if self._lent and not was_added_to:
+                if home:
+                    self._home.views = None
                 self._publish(self._lent.intact())
                 return True
-            # The last step accumulated, so a loan would only end at the next microbatch.
-            self._publish(self._copy_home() if self._lends else self._packed.copy())
+            # If the last step accumulated, a loan would only end at the next microbatch.
+            self._publish(self._copy_home() if self._has_home else self._packed.copy())
         return False
 
     def reclaim(self) -> None:
         """End the loan, giving each parameter that still has a lent buffer a copy instead."""
         current = list(map(_grad_of, self._parameters))
-        if not any(map(operator.is_not, current, _NONES)):
+        if not (self._lent and any(map(operator.is_not, current, _NONES))):
             return
         with torch.inference_mode(False), torch.no_grad():
             if self._lent.is_exactly(current):
@@ -112,25 +158,27 @@ class DirectGradients:
                     parameter.grad = grad.clone()
 
     def _copy_home(self) -> list[Tensor]:
-        if self._home is None:
-            self._home = _Views(self._packed, [chunk.clone() for chunk in self._packed.chunks])
-        else:
-            for chunk, static in zip(self._home.chunks, self._packed.chunks, strict=True):
+        if (home := self._home.views) and home.is_idle():
+            for chunk, static in zip(home.chunks, self._packed.chunks, strict=True):
                 chunk.copy_(static)
-        return self._home.intact()
+        else:
+            chunks = [chunk.clone() for chunk in self._packed.chunks]
+            home = self._home.views = _Views(self._packed, chunks)
+        return home.grads
 
     def _publish(self, grads: Sequence[Tensor]) -> None:
-        for parameter, grad in zip(self._parameters, grads, strict=True):
-            parameter.grad = grad
+        any(map(setattr, self._parameters, _GRADS, grads))
 
     def _accumulate_each(self, current: Sequence[Tensor | None], unused: Collection[int]) -> None:
         targets, grads = [], []
-        for index, (parameter, grad) in enumerate(zip(self._parameters, self._static, strict=True)):
+        for parameter, old, grad in zip(self._parameters, current, self._static, strict=True):
             if id(parameter) in unused:
                 continue
-            target = megatron.main_grad(parameter)
-            if target is None and (target := current[index]) is None:
+            target = megatron.main_grad(parameter) if self._has_main_grads else None
+            if target is None and (target := old) is None:
                 parameter.grad = grad.clone()
+            elif target.is_sparse:
+                parameter.grad = grad + target
             else:
                 targets.append(target)
                 grads.append(grad)

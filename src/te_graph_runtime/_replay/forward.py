@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from . import autograd_node
 from .backward import BackwardReplay
 from .call_guard import CallGuard
 from .checkpoint import Region
-from .context import GraphState, ReplayContext, ReplayHandle
+from .context import GraphState, NodeWatch, ReplayContext, ReplayHandle, SteadyContext
 from .output_lender import OutputLender
 
 
@@ -41,11 +42,12 @@ class ForwardReplay:
         outputs = set(map(memory.address, record.outputs if record.is_scheduled else ()))
         exposed = record.options.keep_graph or static & outputs
         self._exposed = static if exposed else None
-        extras = (self._writes_inputs, self._stored, record.quantization, record.stage, backward)
+        on_the_host = self._stored, record.quantization, record.stage, record.generator_roles
+        extras = self._writes_inputs, backward, *on_the_host
         self._is_minimal = self._is_bare_output and len(record.inputs) == 1 and not any(extras)
         # Stands in for the parameters when they are not inputs of the node.
         self._anchor = torch.empty((), device=cuda.TYPE, requires_grad=True)
-        self._accumulators: list[Any] = []
+        self._awaited: ReplayContext | None = None
         self._raw_stream: int | None = None
 
     def run(
@@ -77,31 +79,35 @@ class ForwardReplay:
             outputs = self._run_with_node(tensors, kwargs, region)
         else:
             is_reentrant = torch_private.in_function_forward()
-            if is_reentrant and (backward := self.handle.backward) and backward.direct:
-                backward.direct.is_unobserved()  # DDP shows only in this pass.
+            if is_reentrant and (backward := self.handle.backward) and backward.routes.direct:
+                backward.routes.direct.needs_no_edges()  # DDP shows only in this pass.
             self.launch(tensors, kwargs, None)
             outputs = self._lender.hand_over(raw_stream, False)[0]
             if region is not None:
                 region.note(self.handle, None)
         if self._stored is not None:
-            self._stored.assign(grad)
+            self._stored.assign(grad, outputs)
         return outputs[0] if self._is_bare_output else record.layout.build(outputs, tensors)
 
     def forget_accumulators(self) -> None:
         """Let the parameters' accumulators die: each is tied to the stream that created it."""
-        self._accumulators = []
+        if self.handle.backward is not None:
+            self.handle.backward.routes.accumulators = ()
 
     def release(self) -> None:
-        """Give up this entry's part in the pool, and cut autograd's way to its graphs."""
+        """Leave the pool, cut autograd's way to this entry's graphs, and destroy them."""
         self._pool.loans.end()
         if self.handle.backward is not None:
             self.handle.backward.release()
         self.handle.state, self.handle.backward = GraphState.RESET, None
+        for graph in self.record.graphs:
+            graph.destroy()
 
     def _run_with_node(
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Region | None
     ) -> tuple[Tensor, ...]:
-        call, launch = ReplayContext(self.handle), self._launch_in_node
+        context = SteadyContext if self._pool.has_collectives else ReplayContext
+        call, launch = context(self.handle), self._launch_in_node
         if kwargs:
             call.stream, call.event = kwargs.get(STREAM), kwargs.get(EVENT)
         if region is not None:
@@ -111,9 +117,10 @@ class ForwardReplay:
         if backward is None:
             return autograd_node.apply(launch, call, kwargs, *tensors, self._anchor)
 
-        edges = backward.parameters
-        if backward.direct and not self.guard.has_frozen and backward.direct.is_unobserved():
-            call.is_direct, edges = True, backward.aliased_parameters
+        routes, edges = backward.routes, backward.parameters
+        if (writer := routes.writer) and not self.guard.has_frozen and writer.needs_no_edges():
+            aliased, call.is_direct = routes.aliased_when_direct, True
+            edges = tuple(parameter for parameter, _ in aliased) if aliased else ()
         sources, needs_anchor = {}, call.is_direct
         for index, tensor in enumerate(tensors):
             if tensor.requires_grad:
@@ -125,12 +132,9 @@ class ForwardReplay:
         if needs_anchor:
             edges = (*edges, self._anchor)
         outputs = autograd_node.apply(launch, call, kwargs, *tensors, *edges)
-        if edges and not self._accumulators:
-            # Autograd would otherwise create and destroy one for every parameter on every step.
-            nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
-            self._accumulators = [
-                n for node in nodes[:1] for n in node.next_functions[len(tensors) :]
-            ]
+        if not call.is_direct and edges and not routes.accumulators:
+            for node in [output.grad_fn for output in outputs if output.grad_fn is not None][:1]:
+                routes.hold([following for following, _ in node.next_functions[len(tensors) :]])
         return outputs
 
     def _launch_in_node(
@@ -145,6 +149,8 @@ class ForwardReplay:
         if self._constant_outputs:
             node.mark_non_differentiable(*[outputs[index] for index in self._constant_outputs])
         if backward is not None:
+            if type(call) is SteadyContext and not call.is_recomputation:
+                self._awaited, node.watch = call, NodeWatch(call)
             pending = call.repeats if call.is_recomputation else call
             if pending is not None:
                 backward.expect(pending, self._lender.lent if are_aliases else None)
@@ -173,10 +179,14 @@ class ForwardReplay:
         if record.stage is not None:
             record.stage()
 
-        if kwargs or torch_private.is_profiling():
-            record.forward.launch_as(f"{self.name} forward", kwargs.get(STREAM), kwargs.get(EVENT))
+        launch = record.forward.launch
+        if STREAM in kwargs or torch_private.is_profiling():
+            details = f"{self.name} forward", kwargs.get(STREAM), kwargs.get(EVENT)
+            launch = functools.partial(record.forward.launch_as, *details)
+        if record.generator_roles is None:
+            launch()
         else:
-            record.forward.launch()
+            record.generator_roles.around(launch)
 
         if self._writes_inputs:
             for index in record.mutated_inputs:

@@ -52,6 +52,7 @@ class OutputLender:
             or sum(map(len, self._groups.values())) < len(own)
             or memory.storages_of(record.inputs) & self._groups.keys()
         )
+        self._is_viewed = record.stored.shares_outputs
         self._pause = self._copies_left = 0
         #: Whether the last call was lent the outputs, and the loan has not ended.
         self.is_lending = False
@@ -106,11 +107,11 @@ class OutputLender:
         self.idle_users = self.users()
 
     def _copies(self) -> tuple[Tensor, ...]:
-        if len(self._static) == 1 and not self._external:
+        if len(self._static) == 1 and not (self._external or self._is_viewed):
             return (self._static[0].clone(),)
         copies: dict[int, Tensor] = {i: self._static[i].detach() for i in self._external}
         for buffer, indices in self._groups.items():
-            if len(indices) > 1:  # They go on sharing memory, as in eager.
+            if len(indices) > 1 or self._is_viewed:  # They go on sharing memory, as in eager.
                 storage = memory.copy_of(buffer)
                 copies |= {index: _moved_to(storage, self._static[index]) for index in indices}
         return tuple(copies[i] if i in copies else t.clone() for i, t in enumerate(self._static))

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .._compat import te, torch_private
-from .._core import memory, trees
-from .._core.attributes import MISSING, AttributePath, Keys, Store
+from .._core import attachment, memory, trees
+from .._core.attributes import FIELDS, MISSING, AttributePath, Keys, Store
 
 _NOT_ITS_OWN = {*torch_private.MODULE_BOOKKEEPING, *torch_private.REGISTRIES, "training"}
 _CONTAINERS = (dict, list, deque)
+# The fields of other objects are followed one level down. They may lead to a whole trainer.
+_NO_RECORDS = (Tensor, ModuleType, enum.Enum)
 
 
 class Change(NamedTuple):
@@ -38,11 +42,17 @@ class AttributeState:
         self._memory: dict[int, Tensor] = {}
         for value in self._values.values():
             self._copy(value)
+            if is_deep and (fields := _fields(value)) is not None:
+                self._copy(fields)
 
     def tensors(self) -> dict[AttributePath, Tensor]:
         """Return the tensors that were attributes or buffers themselves."""
         items = self._values.items()
         return {AttributePath(self._module, k): v for k, v in items if isinstance(v, Tensor)}
+
+    def paths(self) -> list[AttributePath]:
+        """Return the attributes and buffers that the module has now."""
+        return [AttributePath(self._module, keys) for keys in self._own()]
 
     def changes(self) -> Iterator[Change]:
         for keys, value in self._own().items():
@@ -89,6 +99,8 @@ class AttributeState:
         if old is not new:
             if isinstance(new, Tensor) or (self._is_deep and [*trees.all_tensors(new)]):
                 yield Change(path, Store.ASSIGN, new, old)
+        elif (fields := _fields(new)) is not None:
+            yield from self._changes((*keys, FIELDS), fields, fields, within)
         elif self._has_moved(new):
             yield Change(path, Store.DATA, new.data, self._memory[id(new)])
         elif (before := self._contents.get(id(new))) is not None and id(new) not in within:
@@ -104,19 +116,37 @@ class AttributeState:
 
     def _has_moved(self, value: Any) -> bool:
         alias = self._memory.get(id(value))
-        return alias is not None and memory.address(alias) != memory.address(value)
+        if alias is None:
+            return False
+        return memory.address(alias) != memory.address(value) or alias.shape != value.shape
 
     def _refill(self, value: Any, done: set[int]) -> Any:
         if self._has_moved(value):
             value.data = self._memory[id(value)]
+        elif (fields := _fields(value)) is not None:
+            self._refill(fields, done)
         elif (before := self._contents.get(id(value))) is not None and id(value) not in done:
             done.add(id(value))
-            value.clear()
-            for key in before if isinstance(value, dict) else ():
-                value[key] = self._refill(before[key], done)
-            if not isinstance(value, dict):
-                value.extend(self._refill(item, done) for item in before)
+            is_dict = isinstance(value, dict)
+            was, now = ([*c, *c.values()] if is_dict else list(c) for c in (before, value))
+            for item in was:
+                self._refill(item, done)
+            if len(was) != len(now) or any(map(operator.is_not, was, now)):
+                value.clear()
+                (value.update if is_dict else value.extend)(before)
         return value
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """Return the attributes of an object that only holds data, such as a dataclass."""
+    if (
+        callable(value)
+        or isinstance(value, (*_NO_RECORDS, *_CONTAINERS))
+        or attachment.is_ours(value)
+    ):
+        return None
+    fields = getattr(value, "__dict__", None)
+    return fields if type(fields) is dict else None
 
 
 def _is_equal(old: Any, new: Any) -> bool:

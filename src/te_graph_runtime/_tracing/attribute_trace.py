@@ -29,7 +29,8 @@ class AttributeTrace:
     def __init__(self, meet: Callable[[nn.Module], None] | None = None) -> None:
         """`meet` is called just before a pass first uses a module."""
         self.reads: dict[nn.Module, Names] = {}
-        self._assigned: set[tuple[int, str]] = set()
+        #: Those that they assigned, whether or not that changed the value.
+        self.assigned: set[tuple[int, str]] = set()
         self._by_id: dict[int, Names] = {}
         self._meet, self._is_busy = meet, False
 
@@ -46,13 +47,13 @@ class AttributeTrace:
 
         def get(module: nn.Module, name: str) -> Any:
             if (names := names_of(module, sys._getframe(1))) is not None:
-                if (id(module), name) not in self._assigned:
+                if (id(module), name) not in self.assigned:
                     names[name] = None
             return object.__getattribute__(module, name)
 
         def set_(module: nn.Module, name: str, value: Any) -> None:
             if names_of(module, sys._getframe(1)) is not None:
-                self._assigned.add((id(module), name))
+                self.assigned.add((id(module), name))
             assign(module, name, value)
 
         nn.Module.__getattribute__, nn.Module.__setattr__ = get, set_  # type: ignore[method-assign,assignment]

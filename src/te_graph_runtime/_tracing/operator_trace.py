@@ -27,6 +27,7 @@ _UNWATCHED = (
 )
 # A forward may choose these by its arguments' strides, and they change no number.
 _UNLISTED = ("__get__", "contiguous")
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _LIBRARIES = (PACKAGE, "torch", "contextlib")
 
 
@@ -51,6 +52,7 @@ class OperatorTrace(TorchFunctionMode):
         self.operators = [Operator("torch's settings", switches, "")]
         self._on_address = on_address
         self.has_met_compiled_code = False
+        self.asked_for_requires_grad: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -58,6 +60,9 @@ class OperatorTrace(TorchFunctionMode):
         if name == "data_ptr":
             if self._on_address is not None:
                 self._on_address(args[0])
+        elif func == _REQUIRES_GRAD:
+            if not _home(sys._getframe(1)).startswith((*_UNWATCHED, "torch.")):
+                self.asked_for_requires_grad.add(id(args[0]))
         elif name == "__setitem__" or (name not in _UNLISTED and [*tensors_in([result])]):
             if (line := _users_line(sys._getframe(1))) is not None:
                 arguments = *map(_text, args), *(f"{k}={_text(v)}" for k, v in kwargs.items())
@@ -69,7 +74,10 @@ class OperatorTrace(TorchFunctionMode):
 
 
 def first_difference(
-    captured: Sequence[Operator], now: Sequence[Operator], fixed: Collection[int] = ()
+    captured: Sequence[Operator],
+    now: Sequence[Operator],
+    fixed: Collection[int] = (),
+    names: tuple[str, str] = ("the graph", "eager now"),
 ) -> str | None:
     """Say in words where two traces part. A tensor whose id is in `fixed` must be the same one."""
     line = next((operator.line for operator in now if operator.line), "")
@@ -78,27 +86,13 @@ def first_difference(
         where = f" at {line}" if line else ""
         if old is None or new is None or old.name != new.name:
             was, is_now = (f"`{each.name}`" if each else "nothing more" for each in (old, new))
-            return f"the graph runs {was}{where}, but eager now runs {is_now}"
+            return f"{names[0]} runs {was}{where}, but {names[1]} runs {is_now}"
         for was, is_now in itertools.zip_longest(old.arguments, new.arguments):
             if was != is_now:
-                return f"the graph has {was} for `{old.name}`{where}, but eager now has {is_now}"
+                return f"{names[0]} has {was} for `{old.name}`{where}, but {names[1]} has {is_now}"
         for then, since in zip(old.tensors, new.tensors, strict=False):
             if then in fixed and then != since:
                 return f"`{old.name}`{where} now gets another tensor than the graph reads"
-    return None
-
-
-def drift(traces: Sequence[Sequence[Operator]]) -> str | None:
-    """Describe an argument that has another value in each of three or more traces."""
-    for calls in zip(*traces, strict=False):
-        if len({call.name for call in calls}) > 1:
-            break
-        for values in zip(*(call.arguments for call in calls), strict=False):
-            if len(set(values)) == len(traces):
-                return (
-                    f"`{calls[0].name}` at {calls[0].line} gets another value on every call"
-                    f" ({', then '.join(values)})"
-                )
     return None
 
 

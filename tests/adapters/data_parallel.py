@@ -1,19 +1,13 @@
-"""One rank of a distributed scenario. Usage: SCENARIO BACKEND RANK WORLD_SIZE RENDEZVOUS_FILE"""
+"""DDP and FSDP2 against eager. Each scenario runs on every rank."""
 
 import contextlib
 import copy
-import sys
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-
-if not torch.cuda.is_available():
-    from tests import cpu_graphs
-
-    cpu_graphs.install()
 
 import te_graph_runtime
 from tests.support import DEVICE, Block, close, linear, randn
@@ -120,13 +114,3 @@ def fsdp_by_hand():
     samples = [(randn(grad=True),)] * 3
     make = te_graph_runtime.make_graphed_callables
     sharded(lambda _, layers: make(layers, samples, on_fallback="error"))
-
-
-if __name__ == "__main__":
-    scenario, backend, rank, world_size, file = sys.argv[1:]
-    torch.set_num_threads(1)
-    dist.init_process_group(backend, f"file://{file}", rank=int(rank), world_size=int(world_size))
-    globals()[scenario]()
-    dist.barrier()
-    dist.destroy_process_group()
-    print("finished")

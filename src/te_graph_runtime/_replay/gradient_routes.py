@@ -1,0 +1,88 @@
+"""Choose for each call how the parameters' gradients leave a backward graph.
+
+See Note [Gradient ownership].
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import cuda, torch_private
+from .._core import memory
+from .._graphs.records import CapturedLayer
+from .direct_gradients import DirectGradients
+from .main_gradients import MainGradients
+
+#: What takes the gradients of a call whose parameters are not inputs of its node.
+Writer = DirectGradients | MainGradients
+
+
+class GradientRoutes:
+    """The writers of one entry, and the accumulator nodes of its parameters."""
+
+    def __init__(self, record: CapturedLayer) -> None:
+        assert record.backward is not None
+        self._record, backward = record, record.backward
+        self._backward, self._is_direct = backward, record.options.direct_param_grads
+        chunks = backward.packed.chunks
+        self.direct: DirectGradients | None = None
+        if backward.owned and all(chunk.layout is torch.strided for chunk in chunks):
+            if self._is_direct or all(map(memory.is_plain, chunks)):
+                self.direct = DirectGradients(
+                    backward.owned,
+                    backward.packed,
+                    fills_main_grad=self._is_direct,
+                    lends=self._is_direct and backward.is_lasting,
+                    may_keep_memory=record.stage is None,  # FSDP frees them to save memory.
+                )
+        # Autograd would otherwise create and destroy one for every parameter on every step.
+        self.accumulators: Sequence[Any] = ()
+        self._streams: set[int] = set()
+
+    @functools.cached_property
+    def _main(self) -> MainGradients | None:
+        return MainGradients.of(self._record.name, self._backward)
+
+    @functools.cached_property
+    def writer(self) -> Writer | None:
+        """What takes the gradients of a direct call, whose node has no edge for each of them."""
+        return self._main or (self.direct if self._is_direct else None)
+
+    @functools.cached_property
+    def aliased_when_direct(self) -> Sequence[tuple[Tensor, Tensor]]:
+        """The parameters that are inputs of a direct call's node all the same."""
+        return (self._main or self._backward).aliased
+
+    def hold(self, accumulators: Sequence[Any]) -> None:
+        """Keep these nodes alive, and find out on which stream autograd runs them."""
+        self.accumulators, streams, device = accumulators, set[int](), self._record.device
+        self._streams = streams
+
+        def note_stream(handles: list[Any], *_: Any) -> None:
+            streams.add(cuda.raw_stream(device))
+            handles.pop().remove()
+
+        for node in filter(None, accumulators[-1:]):
+            handles: list[Any] = []
+            with torch_private.uncounted_hooks():
+                handles.append(node.register_prehook(functools.partial(note_stream, handles)))
+
+    def may_write_grad(self, raw_stream: int) -> bool:
+        """Say whether a backward with edges may write ``.grad``, and hand autograd None.
+
+        The accumulators still run, and so do DDP's hooks after them. But they wait for no stream
+        when they get None, and a hook on the parameter itself must be shown the gradient.
+        """
+        return (
+            self.direct is not None
+            and not self._is_direct
+            and self._main is None
+            and self._streams == {raw_stream}
+            and self.direct.sees_no_hooks()
+            and not torch.is_anomaly_enabled()
+        )

@@ -1,0 +1,144 @@
+"""The default route writes ``.grad`` itself, and nobody can tell."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from te_graph_runtime import make_graphed_callables
+from tests.support import Block, both, close, pair, randn, step
+
+
+def accumulator_of(parameter):
+    return torch.autograd.graph.get_gradient_edge(parameter).node
+
+
+def settled(models=None):
+    """Return models after the step that finds out where autograd runs the accumulators."""
+    models = models or pair()
+    both(models, step)
+    for model in models:
+        model.zero_grad()
+    return models
+
+
+def test_accumulators_get_none_and_their_hooks_find_the_gradient_in_place():
+    graphed, twin = settled()
+    seen, weight = [], graphed.up.weight
+    node = accumulator_of(weight)
+    node.register_hook(lambda _, given: seen.append((given[0], weight.grad.clone())))
+    for _ in range(2):
+        both((graphed, twin), step)
+        assert seen[-1][0] is None
+        close(seen[-1][1], twin.up.weight.grad)
+
+
+HOLDS = {
+    "the tensor": lambda grad: grad,
+    "a view": lambda grad: grad[0],
+    "its data": lambda grad: grad.data,
+    "another parameter": lambda grad: (p := nn.Parameter(grad.clone()), setattr(p, "grad", grad))[
+        0
+    ],
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS.values(), ids=HOLDS)
+def test_a_gradient_that_is_kept_never_changes(hold):
+    def run(model):
+        kept = []
+        for number in range(5):
+            step(model)
+            kept += [hold(model.up.weight.grad)] * (number % 2)
+            model.zero_grad()
+        return [each.grad if isinstance(each, nn.Parameter) else each for each in kept]
+
+    both(settled(), run)
+
+
+def test_gradients_that_nobody_keeps_reuse_their_memory():
+    graphed, _ = settled()
+    identities = set()
+    for _ in range(3):
+        step(graphed)
+        identities.add((id(graphed.up.weight.grad), graphed.up.weight.grad.data_ptr()))
+        graphed.zero_grad()
+    assert len(identities) == 1
+
+
+def hooked(model):
+    with model.up.weight.register_hook(lambda grad: grad * 2):
+        step(model)
+
+
+def hooked_after_accumulation(model):
+    with model.up.bias.register_post_accumulate_grad_hook(
+        lambda p: p.grad.clamp_(0) is None or None
+    ):
+        step(model)
+
+
+def hooked_between_the_passes(model):
+    y = model(randn())
+    with model.up.weight.register_hook(lambda grad: grad * 2):
+        y.sum().backward()
+
+
+def shared_with_eager_code(model):
+    model.up(model(model.up(randn())[:, :8])).sum().backward()
+
+
+def frozen(model):
+    model.down.requires_grad_(False)
+    step(model)
+
+
+USES = [
+    hooked,
+    hooked_after_accumulation,
+    hooked_between_the_passes,
+    shared_with_eager_code,
+    frozen,
+    lambda model: torch.autograd.grad(model(randn()).sum(), list(model.parameters())),
+    lambda model: model(randn()).sum().backward(inputs=[model.up.bias]),
+    lambda model: (step(model), model.zero_grad(set_to_none=False), step(model)),
+]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_every_use_of_a_gradient_is_as_in_eager(use):
+    models = settled()
+    for _ in range(2):
+        both(models, use)
+
+
+@pytest.mark.gpu
+def test_accumulators_on_another_stream_get_the_gradient_itself():
+    module, given = Block(), []
+    twin = copy.deepcopy(module)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        nodes = list(map(accumulator_of, module.parameters()))
+    nodes[0].register_hook(lambda _, grads: given.append(grads[0] is not None))
+    make_graphed_callables(module, (randn(grad=True),))
+    for _ in range(3):
+        both((module, twin), step)
+    assert given == [True] * 3
+
+
+def test_a_replica_runs_eagerly_on_its_own_weights():
+    (graphed, twin), x = pair(on_fallback="silent"), randn()
+    both((graphed, twin), step)
+    replica = graphed._replicate_for_data_parallel()
+    replica.up = twin.up = nn.Linear(8, 16, device=x.device)
+    close(replica(x), twin(x))
+    assert graphed.stats.eager == {"replica": 1} and "stats" not in vars(replica)
+
+
+def test_a_pipeline_takes_one_mask_for_the_batch():
+    module = Block()
+    twin, mask = copy.deepcopy(module), randn(1, 8) > 0
+    sample = randn(grad=True), randn() > 0
+    (graphed,) = make_graphed_callables((module,), [sample], _order=[1, -1], on_fallback="error")
+    x = randn()
+    close(step(graphed, x, mask=mask), step(twin, x, mask=mask))
