@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
-from ..errors import MissingTransformerEngine
+from ..errors import MissingTransformerEngine, user_stacklevel
 
 AMAX_HISTORY = "amax_history"
 INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
+NEWEST_TESTED = "2.21.0"
 
 
 def _load() -> tuple[bool, str | None]:
@@ -42,6 +46,10 @@ class _NoQuantization:
 
     is_fp8_enabled = is_first_fp8_module = staticmethod(bool)
     skip_fp8_weight_update_tensor = None
+    # The generated code reaches these only with TE. The generator refuses any that is not listed.
+    add_fp8_tensors_to_global_buffer: Any
+    get_fp8_group: Any
+    get_fp8_recipe: Any
 
 
 def _take(module: str, name: str, otherwise: Any = _Absent, optional: bool = False) -> Any:
@@ -92,6 +100,18 @@ set_capture_end = _take("pytorch.graph", "set_capture_end", _flag.clear)
 
 def version() -> str | None:
     return importlib.import_module("transformer_engine").__version__ if AVAILABLE else None
+
+
+@functools.cache
+def warn_if_untested(installed: str | None) -> None:
+    """Warn, once, about a TE that is newer than any that this library was tested with."""
+    if installed and TorchVersion(installed.partition("+")[0]) > NEWEST_TESTED:
+        warnings.warn(
+            f"Transformer Engine {installed} is newer than {NEWEST_TESTED}, the newest that"
+            " te-graph-runtime was tested with. Upgrade te-graph-runtime, or capture with"
+            " audit=True to check replays against eager calls.",
+            stacklevel=user_stacklevel(),
+        )
 
 
 def recipes() -> list[str]:

@@ -75,6 +75,7 @@ def eager_callables(
     obstacle = device_of(layers, samples)
     if not isinstance(obstacle, Mismatch):
         refuse_wrappers(layers)
+        te.warn_if_untested(te.version())
         return None
     has_hooks = capture_hooks.any_given(capture_hooks.canonical(len(layers), hooks))
     has_wgrad = any(delayed_wgrad.is_needed(child) for m in layers for child in m.modules())
