@@ -67,6 +67,46 @@ def test_gradients_that_nobody_keeps_reuse_their_memory():
     assert len(identities) == 1
 
 
+def replace_data(grad):
+    old, grad.data = grad.data, grad.clone()
+    return old
+
+
+CHANGES = {
+    "transposed": lambda grad: grad.t_().clone(),
+    "made trainable": lambda grad: grad.requires_grad_().detach().clone(),
+    "marked": lambda grad: setattr(grad, "is_clipped", True) or grad.clone(),
+    "given other data": replace_data,
+}
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_to_one_gradient_does_not_reach_the_next_step(change, microbatches):
+    def run(model):
+        weight, seen = model.up.weight, []
+        for _ in range(3):
+            for _ in range(microbatches):
+                step(model)
+            assert not (weight.grad.requires_grad or vars(weight.grad))
+            seen += weight.grad.clone(), change(weight.grad)
+            model.zero_grad()
+        return seen
+
+    both(settled(), run)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_parameter_frozen_between_the_passes_gets_no_gradient(direct):
+    def run(model):
+        y = model(randn())
+        model.down.requires_grad_(False)
+        y.sum().backward()
+        assert model.down.weight.grad is None
+
+    both(settled(pair(direct_param_grads=direct)), run)
+
+
 def hooked(model):
     with model.up.weight.register_hook(lambda grad: grad * 2):
         step(model)

@@ -18,7 +18,7 @@ from .._graphs.packing import PackedGradients
 #: A layer keeps the memory of gradients up to this size from step to step, to save cutting it up.
 REUSE_UP_TO_BYTES = 16 << 20
 
-_grad_of = operator.attrgetter("grad")
+_grad_of, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 _NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
 _MAIN_GRADS = itertools.repeat(megatron.MAIN_GRAD)
 
@@ -34,14 +34,16 @@ class _Views:
         self._idle = self._references()
 
     def is_exactly(self, grads: Sequence[Tensor | None]) -> bool:
-        return all(map(operator.is_, grads, self.grads)) and self._are_in_place()
+        return all(map(operator.is_, grads, self.grads)) and self._are_as_cut()
 
     def is_idle(self) -> bool:
-        """Say whether nothing else refers to any of the gradients, or to their memory."""
-        return self._references() == self._idle
+        """Say whether the gradients are as good as new: unchanged but for their values, with
+        nothing else that refers to them or to their memory."""
+        is_unmarked = not any(map(vars, self.grads))
+        return self._references() == self._idle and is_unmarked and self._are_as_cut()
 
     def intact(self) -> list[Tensor]:
-        if not self._are_in_place():  # `p.grad.data = ...`
+        if not self._are_as_cut():
             self._cut()
         return self.grads
 
@@ -49,6 +51,11 @@ class _Views:
         self.grads = [grad.detach() for grad in self._packed.split(self.chunks)]
         addresses = [grad.data_ptr() for grad in self.grads]
         self._are_in_place = memory.address_check(self.grads, addresses)
+        self._are_laid_out = torch_private.layout_check(self.grads)
+
+    def _are_as_cut(self) -> bool:
+        """Say False after ``p.grad.data = ...``, ``p.grad.t_()`` and the like."""
+        return self._are_in_place() and self._are_laid_out()
 
     def _references(self) -> tuple[int, ...]:
         in_python = sum(map(sys.getrefcount, self.grads))
@@ -125,6 +132,8 @@ class DirectGradients(HookWatch):
             if epoch is None or epoch is not self._epoch:
                 self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
                 self._epoch = epoch
+        if not all(map(_requires_grad, self._parameters)):  # Frozen since the forward.
+            unused = {*unused, *(id(p) for p in self._parameters if not p.requires_grad)}
         if unused or self._has_main_grads:
             self._accumulate_each(current, unused)
         elif (home := self._home.views) and home.is_exactly(current):
