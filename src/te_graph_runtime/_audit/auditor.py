@@ -17,6 +17,11 @@ from .comparison import Comparison
 LONGEST_INTERVAL = 8192
 
 
+def next_audit(call: int) -> int:
+    """Return the number of the audited call that follows this one."""
+    return max(4, call + min(call, LONGEST_INTERVAL))
+
+
 class Auditor:
     """Audits calls 1, 4, 8, 16 and so on of one graph, and retires it on a difference.
 
@@ -33,7 +38,7 @@ class Auditor:
         self._calls += 1
         if self._calls < self._due:
             return False
-        self._due = max(4, self._due + min(self._due, LONGEST_INTERVAL))
+        self._due = next_audit(self._due)
         return True
 
     def needs_a_real_call(self) -> bool:
