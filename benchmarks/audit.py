@@ -5,7 +5,7 @@ import statistics
 
 import contenders
 import timing
-from te_graph_runtime._audit.auditor import next_audit
+from te_graph_runtime._auditing.auditor import next_audit
 from workloads import TRAINING
 
 TIMED_STEPS, LONG_RUN, TARGET = 64, 100_000, 0.01

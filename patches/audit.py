@@ -1,7 +1,7 @@
 """Add `audit`, which compares replays with eager calls to find what no guard can see.
 
 Upstream: not for upstream
-Test: tests/audit/test_audit.py::test_a_changed_global_retires_the_graph
+Test: tests/auditing/test_audit.py::test_a_changed_global_retires_the_graph
 """
 
 from te_sync.editing import Module

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._audit.auditor import Auditor
+from .._auditing.auditor import Auditor
 from .._compat import cuda, modes, te, torch_private
 from .._core.attachment import GraphedForward
 from .._core.fallbacks import Reporter, Stats
