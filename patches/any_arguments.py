@@ -3,10 +3,18 @@
 A malformed `_order` is refused before any GPU work.
 
 Upstream: not sent
+Taken over by: _core/arguments.py, _core/schedule.py, _capture/static_inputs.py
 Test: tests/capture/test_arguments.py::test_constants_nested_in_arguments_and_outputs_replay
 """
 
 from te_sync.editing import Module
+
+# Our modules check the arguments and work out the order of passes before upstream's code does. If
+# upstream came to accept more, or to number its samples in another way, ours would not follow.
+REPEATED = """
+    _order _order_without_wgrad _num_layers_per_chunk _prefix_num_layers num_model_chunks
+    num_microbatches total_num_layers num_layers delay_wgrad_compute c_id m_chunk just_one_callable
+""".split()
 
 
 def apply(module: Module) -> None:
@@ -28,3 +36,10 @@ def apply(module: Module) -> None:
         )
         """
     )
+    inner = module.scope("_make_graphed_callables")
+    inner.watch(*REPEATED)
+    inner.find("if _order is None: ...", containing="num_model_chunks = ...").watch()
+    inner.find("if sample_kwargs is None: ...").watch()
+    inner.find("is_training = ...").watch()
+    module.find("if not isinstance(modules, tuple): ...").watch()
+    module.find("for module in modules: ...", containing="forward_funcs").watch()

@@ -4,6 +4,7 @@ Warm-up hooks only the modules that it must know about, so others run exactly as
 the capture, and a compiled layer is not compiled again.
 
 Upstream: not sent
+Taken over by: _graphs/delayed_wgrad.py
 Test: tests/replay/test_wgrad.py::test_backward_dw_runs_for_a_plain_module
 """
 

@@ -1,6 +1,7 @@
 """Put everything back when a capture fails, so that training and the next capture can go on.
 
 Upstream: not sent
+Taken over by: _seams/capture.py
 Test: tests/capture/test_failure.py::test_state_is_as_before_and_the_next_capture_works
 """
 

@@ -4,6 +4,7 @@
 `zero_grad()`, and the weight stops training. The opt-out also has its first spelling.
 
 Upstream: extends TE #2937; not sent
+Taken over by: _graphs/ownership.py, _graphs/delayed_wgrad.py
 Test: tests/replay/test_wgrad.py::test_weights_keep_training_after_zero_grad
 """
 

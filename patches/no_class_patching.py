@@ -4,6 +4,7 @@ A patched class stays wrapped when its subclass is captured after it, and turns 
 nested module of the same class.
 
 Upstream: not sent
+Taken over by: _seams/capture.py
 Test: tests/capture/test_no_trace.py::test_classes_are_left_alone
 """
 

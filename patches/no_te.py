@@ -4,6 +4,7 @@ With TE installed, its modules must see TE's own capture flag, and the flag for 
 caching is set in the way that the installed release has.
 
 Upstream: not for upstream
+Taken over by: _compat/te.py, _core/memory.py
 Test: tests/compat/test_without_te.py::test_plain_modules_replay
 """
 

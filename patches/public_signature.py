@@ -1,6 +1,7 @@
 """Keep the parameters of v2.16 in their places on any upstream, and point warnings at the user.
 
 Upstream: not for upstream
+Taken over by: errors.py
 Test: tests/project/test_library.py::test_deprecation_warnings_point_at_the_caller
 """
 

@@ -4,6 +4,7 @@ With buffer reuse, such a graph gets output-gradient buffers of its own. Without
 wgrads are captured after all backwards and in a pool of their own, so they may run in any order.
 
 Upstream: not sent
+Taken over by: _graphs/delayed_wgrad.py
 Test: tests/replay/test_wgrad.py::test_buffer_reuse_spares_what_a_late_wgrad_reads
 """
 

@@ -90,6 +90,16 @@ def replaced(text, old, new):
     return text.replace(old, new)
 
 
+def replacing(old, new):
+    return lambda text: replaced(text, old, new)
+
+
+def move(checkout, te, change, *arguments, others=None, status=0):
+    """Move the pin to a commit of the repository `te` that changes the pinned release."""
+    commit = te_commit(te, "2.16.0", change, others)
+    return checkout.sync("--repo", te, "--te", commit, *arguments, status=status)
+
+
 def commit_all(root):
     with git.Repo.init(root) as repo:
         repo.git.add("--all")
@@ -101,14 +111,15 @@ def wheel(version):
     return zipfile.ZipFile(releases.wheel_path(version))
 
 
-def te_commit(root, version, change=lambda text: text):
-    """Commit a release's files, optionally with graph.py changed, to a repository at `root`."""
+def te_commit(root, version, change=str, others=None):
+    """Commit a release's files to a repository at `root`.
+
+    `change` edits the text of graph.py, and `others` has such a function for any other path.
+    """
     release = releases.fetch(version)
-    files = {
-        GRAPH_PATH: change(release.source),
-        "LICENSE": release.licence,
-        "build_tools/VERSION.txt": version,
-    }
+    files = {**release.modules, "LICENSE": release.licence, "build_tools/VERSION.txt": version}
+    for path, edit in {GRAPH_PATH: change, **(others or {})}.items():
+        files[path] = edit(files.get(path, ""))
     for path, text in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(text.encode())

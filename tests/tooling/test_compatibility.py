@@ -1,7 +1,7 @@
 """What users have stored keeps working: locks, fingerprints and patches of their own.
 
-The files in ``stored`` are frozen as version 0.1.0 wrote or accepted them. Add to them, but never
-edit one to make a test pass.
+The files in ``stored`` are frozen as released versions wrote or accepted them. Add to them, but
+never edit one to make a test pass.
 """
 
 import json
@@ -19,6 +19,14 @@ from tests.tooling.checkouts import GRAPH
 STORED = Path(__file__).parent / "stored"
 
 
+def hashes(accepted):
+    return {(name, key) for name, table in accepted.items() for key in table}
+
+
+def stored_hashes(name):
+    return hashes(json.loads((STORED / name).read_text())["accepted"])
+
+
 @pytest.fixture
 def stored(checkout):
     """Today's checkout with the stored lock and fingerprints."""
@@ -30,6 +38,12 @@ def stored(checkout):
 def test_the_lock_and_the_fingerprints_open_whole(stored):
     project = Project(stored.root)
     assert project.lock().dumps() == (STORED / LOCK.name).read_text()
+    assert hashes(fingerprints.read(project)) == stored_hashes(FINGERPRINTS.name)
+
+
+def test_fingerprints_of_format_2_open_whole(checkout):
+    shutil.copy(STORED / "fingerprints-2.json", checkout / FINGERPRINTS)
+    project = Project(checkout.root)
     assert fingerprints.dumps(fingerprints.read(project)) == project.read(FINGERPRINTS)
 
 
@@ -40,18 +54,17 @@ def test_regenerating_keeps_the_stored_pin(stored):
 
 
 def test_a_move_keeps_every_accepted_fingerprint(stored):
-    before = fingerprints.read(Project(stored.root))
     stored.sync("--te", "2.21", "--accept")
-    after = fingerprints.read(Project(stored.root))
-    assert len(before) > 20 and all(hashes <= after[name] for name, hashes in before.items())
+    assert json.loads((stored / FINGERPRINTS).read_text())["format"] == fingerprints.FORMAT
+    assert stored_hashes(FINGERPRINTS.name) <= hashes(fingerprints.read(Project(stored.root)))
 
 
 def test_each_kind_of_edit_has_its_stored_fingerprint(checkout, tmp_path):
     shutil.copy(STORED / "every_edit.py", tmp_path)
     (tmp_path / "series").write_text("every_edit.py\n")
     generation = generate(Project(checkout.root), releases.fetch("2.16.0"), series.read(tmp_path))
-    table = fingerprints.dumps(fingerprints.including({}, [generation]))
-    assert json.loads(table) == json.loads((STORED / "every_edit.json").read_text())
+    found = {context.fingerprint for context in generation.outcomes[0].journal.contexts}
+    assert {key for _, key in stored_hashes("every_edit.json")} <= found
 
 
 @pytest.mark.parametrize("version", ["2.16", "2.21"])

@@ -10,18 +10,7 @@ import pytest
 
 from te_sync.inputs import releases, repository
 from te_sync.project import Project
-from tests.tooling.checkouts import GRAPH, replaced, run, te_commit
-
-
-@pytest.fixture
-def te(tmp_path):
-    return tmp_path / "te"
-
-
-def move(checkout, te, change, *arguments, status=0):
-    return checkout.sync(
-        "--repo", te, "--te", te_commit(te, "2.16.0", change), *arguments, status=status
-    )
+from tests.tooling.checkouts import GRAPH, move, replaced, run, te_commit
 
 
 def test_tags_branches_commits_and_pull_requests(te):
@@ -33,6 +22,17 @@ def test_tags_branches_commits_and_pull_requests(te):
     for ref, commit in {"v2.17": old, "pull/7/head": old, "feature/x": new, old: old}.items():
         pin = repository.fetch(te.as_uri(), ref).pin
         assert (pin.commit, pin.version) == (commit, "2.17.0" if commit == old else "2.21.0")
+
+
+def test_a_missing_ref_gets_a_suggestion(checkout, te):
+    commit = te_commit(te, "2.17.0")
+    git.Repo(te).git.update_ref("refs/tags/v2.17", commit)
+    for ref, hint in (
+        ("2.17", "Did you mean v2.17?"),
+        ("2.17.0", "Did you mean v2.17?"),
+        (commit[:8], "needs its full hash"),
+    ):
+        assert hint in checkout.sync("--repo", te, "--te", ref, status=2)
 
 
 def test_a_branch_is_pinned_by_commit(checkout, te, tmp_path):
@@ -61,53 +61,6 @@ def test_a_reformatted_upstream_gives_an_equal_tree(checkout, te, tmp_path, styl
     before = tree()
     move(checkout, te, reformatted)
     assert tree() == before
-
-
-def test_a_conflict_report_lists_every_failure(checkout, te):
-    def renamed(text):
-        text = replaced(text, "torch.cuda.Stream()", "torch.cuda.Stream(priority=1)")
-        text = replaced(text, "g.copy_(grad)", "g.add_(grad)")
-        return replaced(text, "per_callable_kwargs_keys", "per_callable_keywords")
-
-    output = move(checkout, te, renamed, status=1)
-    lines = (te / "transformer_engine/pytorch/graph.py").read_text().splitlines()
-    for patch, anchor in (
-        ("capture_stream", "Stream("),
-        ("private_samples", "per_callable_keywords ="),
-    ):
-        assert f"conflict {patch}" in output
-        assert re.search(
-            rf"patches/{patch}.py:\d+: expected 1 match\(es\), found 0\n  pattern: ", output
-        )
-        assert f"line {next(n for n, line in enumerate(lines, 1) if anchor in line)}: " in output
-    assert "g.add_(grad)" in output and "applied  keep_graph" in output and "UPSTREAM.md" in output
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "shown"),
-    [
-        ("g.copy_(grad)", "g.copy_(grad, non_blocking=True)", r"(?m)^ +\+ .*non_blocking=True"),
-        ("tuple(static_grad_inputs)", "tuple(static_grad_inputs[::1])", r"\+.*inputs\[::1\]"),
-        ("from .ops import Sequential", "from .ops.v2 import Sequential", r"\+from .ops.v2"),
-        ("    set_capture_end()\n", "    gc.collect()\n    set_capture_end()\n", r"\+after gc"),
-        ("    set_capture_start()\n", "    set_capture_start()\n    pass\n", None),
-        (
-            "    need_bwd_dw_graph = {}",
-            "    if pool:\n        need_bwd_dw_graph = {}",
-            r"\+under if pool",
-        ),
-    ],
-)
-def test_a_change_under_a_patch_stops_until_accepted(checkout, te, old, new, shown):
-    def change(text):
-        return replaced(text, old, new)
-
-    if shown:
-        assert re.search(shown, move(checkout, te, change, status=1))
-        assert re.search(shown, move(checkout, te, change, "--accept"))
-        checkout.sync("--te", "2.16")
-    move(checkout, te, change)
-    assert Project(checkout.root).lock().pin.repo == str(te)
 
 
 def test_a_new_parameter_becomes_keyword_only_and_then_cannot_be_dropped(checkout, te):
@@ -141,6 +94,6 @@ def test_what_an_install_would_lack_is_a_conflict(checkout, te):
 
 def test_a_pin_whose_repository_has_gone_can_be_left(checkout, te):
     move(checkout, te, lambda text: text + "# A fork.\n")
-    (releases.cache() / f"commit-{Project(checkout.root).lock().pin.commit}.json").unlink()
+    repository.archive_path(Project(checkout.root).lock().pin).unlink()
     shutil.rmtree(te)
     assert "-> TE 2.17.0" in checkout.sync("--te", "2.17")

@@ -11,7 +11,7 @@ from te_sync.commands import markdown
 from te_sync.inputs import releases
 from te_sync.inputs.upstream import GRAPH_PATH
 from te_sync.project import Project
-from tests.tooling.checkouts import GRAPH, run, te_commit
+from tests.tooling.checkouts import GRAPH, move, replacing, run, te_commit
 
 
 def changed_lines(diff):
@@ -53,6 +53,16 @@ def test_review_keeps_upstreams_changes_apart_from_ours(checkout):
     theirs, ours = sections["Upstream's changes"], sections["Our changes"]
     assert "<details>" in theirs and "_run_warmup_forward" in theirs and "new: int" not in theirs
     assert changed_lines(ours) == ["+    new: int = 1,"]
+
+
+def test_review_lists_what_was_accepted(checkout, te):
+    base = checkout.commit()
+    assert "## Newly accepted\n\nNone.\n" in checkout.sync("--review", base)
+    change = replacing("g.copy_(grad)", "g.copy_(grad, non_blocking=True)")
+    move(checkout, te, change, "--accept", "--note", "Ours | never\nblocks.")
+    section = checkout.sync("--review", base).split("## Newly accepted\n\n")[1].split("\n\n")[0]
+    (row,) = section.splitlines()[2:]
+    assert re.fullmatch(r"\| `fast_replay` \| TE 2.16.0 at .* \| Ours \\\| never blocks. \|", row)
 
 
 def test_text_in_markdown_stays_text():

@@ -42,6 +42,12 @@ def test_a_patchs_test_fails_before_it_and_passes_after(tmp_path, count):
     assert {test: outcome for outcome, test in outcomes} == expected, output
 
 
+def test_each_patch_that_discards_code_names_what_took_it_over():
+    for patch in PATCHES:
+        assert all((ROOT / PACKAGE / path).exists() for path in patch.successors), patch.name
+        assert patch.successors or ".remove()" not in patch.path.read_text(), patch.name
+
+
 @pytest.mark.parametrize("version", releases.SUPPORTED)
 def test_the_runtimes_tests_pass_on_each_release(checkout, version):
     """They run once for each distinct code. The rest of the suite is that run for the pin's."""

@@ -71,6 +71,11 @@ def test_latest_asks_the_index(checkout, tmp_path):
     assert "The newest are 2.17.1, 2.19.0" in checkout.sync("--te", "9.9", status=2, **local)
 
 
+def test_a_release_that_has_no_first_version_is_found(checkout):
+    assert "TE 2.20.2\n" in checkout.sync("--te", "v2.20", "--dry-run")
+    assert "no such release" in checkout.sync("--te", "2.20.0", status=2)
+
+
 def test_a_changed_patch_is_drift_and_makes_the_runtime_stale(checkout):
     checkout.edit("patches/always_warm_up.py", "max($_, 1)", "max($_, 2)")
     assert not Project(checkout.root).is_fresh()
@@ -107,6 +112,10 @@ def test_a_hand_edit_is_not_overwritten_unannounced(checkout):
         (["--check", "--te", "2.17"], "does not go with"),
         (["--review=--output=x"], "is not a revision"),
         (["--diff", "nothing"], "There is no patch"),
+        (["--show", "nothing"], "There is no patch"),
+        (["--te", "2.17", "--note", "Ported."], "--note needs --accept"),
+        (["--te", "2.17", "--verify", "--accept"], "--accept goes with"),
+        (["--mutate=-1"], "positive count"),
     ],
 )
 def test_wrong_calls(checkout, arguments, message):
@@ -115,7 +124,8 @@ def test_wrong_calls(checkout, arguments, message):
 
 def test_no_network_a_damaged_cache_and_a_wrong_hash(checkout, tmp_path):
     variables = OFFLINE | {releases.CACHE_VARIABLE: str(tmp_path)}
-    assert "Check the network" in checkout.sync(status=2, **variables)
+    offline = checkout.sync(status=2, **variables)
+    assert "Check the network" in offline and upstream.OVERRIDE_VARIABLE in offline
     good = releases.wheel_path(Project(checkout.root).pinned_upstream().pin.version)
     (tmp_path / good.name).write_bytes(good.read_bytes()[:1000])
     assert "is damaged" in checkout.sync(status=2, **variables)

@@ -1,65 +1,77 @@
-"""Notice when upstream changes code that a patch discards, or moves one of its anchors."""
+"""``patches/fingerprints.json``: the upstream code under the patches that someone has read."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..inputs import lock
-from ..inputs.series import Patch
-from ..language.journal import EditContext
 from ..project import FINGERPRINTS, Project
-from .generate import Generation
+from .reliance import Reliance, Survey
 
-Accepted = dict[str, set[str]]
+#: Format 1 had a list of hashes for each patch, where this has an `Acceptance` for each hash.
+FORMAT = 2
+PIN_NOTE = "The patch was written against this code."
 
 
-@dataclass(frozen=True)
-class Change:
-    """An edit that meets other code in the new upstream than at the pin."""
+class Acceptance(NamedTuple):
+    """Where a piece of code was first accepted, and why. Format 1 recorded none of this."""
 
-    patch: Patch
-    new: EditContext
-    old_text: str
+    upstream: str = ""
+    place: str = ""
+    note: str = ""
+
+
+#: By the patch's name, and then by the fingerprint.
+Accepted = dict[str, dict[str, Acceptance]]
 
 
 def read(project: Project) -> Accepted:
     path = project.root / FINGERPRINTS
     if not path.exists():
         return {}
+    version, fields = lock.read_versioned(path, FORMAT)
     try:
-        return {name: set(hashes) for name, hashes in lock.read_versioned(path)["accepted"].items()}
+        return {
+            name: {key: Acceptance(**({} if version == 1 else table[key])) for key in table}
+            for name, table in fields["accepted"].items()
+        }
     except (KeyError, AttributeError, TypeError):
         raise lock.damaged(path, "it has no table of accepted hashes") from None
 
 
 def dumps(accepted: Accepted) -> str:
-    table = {name: sorted(hashes) for name, hashes in sorted(accepted.items()) if hashes}
-    return json.dumps({"format": lock.FORMAT, "accepted": table}, indent=2) + "\n"
+    """Return the file with one line for each acceptance, so that its diffs are easy to read."""
+    tables = []
+    for name, table in sorted(accepted.items()):
+        rows = sorted(table.items(), key=lambda row: (row[1].place, row[1].upstream, row[0]))
+        lines = (f"      {json.dumps(key)}: {json.dumps(value._asdict())}" for key, value in rows)
+        if table:
+            tables.append(f"    {json.dumps(name)}: {{\n" + ",\n".join(lines) + "\n    }")
+    return f'{{\n  "format": {FORMAT},\n  "accepted": {{\n' + ",\n".join(tables) + "\n  }\n}\n"
 
 
-def including(accepted: Accepted, generations: Iterable[Generation]) -> Accepted:
-    """Return `accepted` with every fingerprint of the generations added."""
-    merged = {name: set(hashes) for name, hashes in accepted.items()}
-    for generation in generations:
-        for outcome in generation.outcomes:
-            hashes = merged.setdefault(outcome.patch.name, set())
-            hashes.update(edit.fingerprint for edit in outcome.journal.contexts)
+def including(accepted: Accepted, survey: Survey, note: str) -> Accepted:
+    """Return `accepted` with all that a survey found. Only what is new gets the note."""
+    merged = {name: dict(table) for name, table in accepted.items()}
+    for patch, context in survey.reliances:
+        table = merged.setdefault(patch.name, {})
+        old = table.get(context.fingerprint, Acceptance(note=note))
+        if not old.place:
+            pin = str(survey.generation.upstream.pin)
+            table[context.fingerprint] = Acceptance(pin, context.place, old.note)
     return merged
 
 
-def changes(accepted: Accepted, pinned: Generation | None, new: Generation) -> list[Change]:
-    """Return the edits of `new` that are neither accepted nor the same as at the pin."""
-    known = including(accepted, [pinned] if pinned else [])
-    old = {
-        (outcome.patch.name, edit.line, edit.pattern): edit.text
-        for outcome in (pinned.outcomes if pinned else ())
-        for edit in outcome.journal.contexts
+def restricted(accepted: Accepted, surveys: Iterable[Survey]) -> Accepted:
+    """Return `accepted` without what none of the surveys found."""
+    found = {(p.name, context.fingerprint) for s in surveys for p, context in s.reliances}
+    return {
+        name: {key: value for key, value in table.items() if (name, key) in found}
+        for name, table in accepted.items()
     }
-    return [
-        Change(outcome.patch, edit, old.get((outcome.patch.name, edit.line, edit.pattern), ""))
-        for outcome in new.outcomes
-        for edit in outcome.journal.contexts
-        if edit.fingerprint not in known.get(outcome.patch.name, ())
-    ]
+
+
+def unaccepted(accepted: Accepted, reliances: Iterable[Reliance]) -> list[Reliance]:
+    return [r for r in reliances if r.context.fingerprint not in accepted.get(r.patch.name, ())]

@@ -9,7 +9,7 @@ import re
 import sys
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,10 @@ from ..language.journal import Failure, Journal
 from ..language.module import Module
 from ..language.source import Source
 from ..project import API, GRAPH, LICENCE, PACKAGE, SEAMS, Project
-from . import api, checksum, interface, verify
+from . import api, checksum, interface, te_names, verify
+
+_REMEMBERED = 1000
+_outcomes: dict[object, Outcome] = {}
 
 
 class Status(enum.Enum):
@@ -85,26 +88,42 @@ class Generation:
 
 def generate(project: Project, upstream: Upstream, patches: Sequence[Patch]) -> Generation:
     """Run every patch, even after a conflict, and check the result if there was none."""
-    text, package = upstream.source.rstrip("\n") + "\n", project.root / PACKAGE
+    generation = Generation(upstream, [], [])
+    label = str(upstream.pin)
+    outcomes = run_series(project, upstream, patches)
+    generation.outcomes.extend(
+        tqdm(outcomes, label, len(patches), delay=1, leave=False, disable=None, file=sys.stderr)
+    )
+    if not generation.ok:
+        return generation
+    graph, package = generation.graph(), project.root / PACKAGE
+    problems = verify.problems(graph, package)
+    return replace(generation, problems=problems or te_names.unlisted(upstream, graph, package))
+
+
+def run_series(project: Project, upstream: Upstream, patches: Sequence[Patch]) -> Iterator[Outcome]:
+    """Apply the patches one at a time."""
+    text = upstream.source.rstrip("\n") + "\n"
     try:
         Source(text)
     except SyntaxError as error:
         raise SyncError(f"graph.py of {upstream.pin} is not valid Python: {error}") from None
-    outcomes, seams = [], interface.seam_names(package)
-    for patch in tqdm(
-        patches, str(upstream.pin), delay=1, leave=False, disable=None, file=sys.stderr
-    ):
-        outcomes.append(apply_patch(patch, text, seams))
-        text = outcomes[-1].after
-    generation = Generation(upstream, outcomes, [])
-    if not generation.ok:
-        return generation
-    return replace(generation, problems=verify.problems(generation.graph(), package))
+    seams = interface.seam_names(project.root / PACKAGE)
+    for patch in patches:
+        yield (outcome := apply_patch(patch, text, seams))
+        text = outcome.after
 
 
 def apply_patch(patch: Patch, text: str, seams: Sequence[str]) -> Outcome:
-    module = Module(Source(text), Journal(patch.path), dict.fromkeys(seams, SEAMS))
-    return Outcome(patch, _run(patch, module), module.journal, text, module.source.text)
+    """Run a patch once on each text that it meets, as many releases share their ``graph.py``."""
+    key = patch.path.name, patch.path.read_bytes(), text, *seams
+    if key not in _outcomes:
+        module = Module(Source(text), Journal(patch.path), dict.fromkeys(seams, SEAMS))
+        status = _run(patch, module)
+        _outcomes[key] = Outcome(patch, status, module.journal, text, module.source.text)
+        if len(_outcomes) > _REMEMBERED:
+            del _outcomes[next(iter(_outcomes))]
+    return replace(_outcomes[key], patch=patch)
 
 
 def _run(patch: Patch, module: Module) -> Status:

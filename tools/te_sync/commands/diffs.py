@@ -7,7 +7,7 @@ from pathlib import Path
 
 import git
 
-from ..build.generate import Generation, Status
+from ..build.generate import Generation, Outcome, Status
 from ..errors import SyncError
 
 
@@ -27,12 +27,16 @@ def unified(old: str, new: str, *, ignore_whitespace: bool = False, colour: bool
     return "".join(output.splitlines(keepends=True)[2:])
 
 
+def outcome_of(generation: Generation, name: str) -> Outcome:
+    outcomes = {outcome.patch.name: outcome for outcome in generation.outcomes}
+    if Path(name).stem not in outcomes:
+        raise SyncError(f"There is no patch {name!r}. The series has: {', '.join(outcomes)}.")
+    return outcomes[Path(name).stem]
+
+
 def of_patches(generation: Generation, name: str, *, ignore_whitespace: bool, colour: bool) -> str:
     """Return the effect of the named patch, or with an empty name, of each one."""
-    outcomes = [o for o in generation.outcomes if not name or o.patch.name == Path(name).stem]
-    if not outcomes:
-        known = ", ".join(outcome.patch.name for outcome in generation.outcomes)
-        raise SyncError(f"There is no patch {name!r}. The series has: {known}.")
+    outcomes = [outcome_of(generation, name)] if name else generation.outcomes
     return "\n".join(
         f"# {o.patch.name}: {o.patch.summary}\n"
         + (

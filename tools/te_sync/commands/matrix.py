@@ -4,53 +4,51 @@ from __future__ import annotations
 
 from tabulate import tabulate
 
-from ..build import fingerprints
-from ..build.generate import Generation, Status, generate
+from ..build import fingerprints, reliance
+from ..build.generate import Status
+from ..build.reliance import Survey
 from ..errors import ConflictError
 from ..inputs import releases
 from ..project import FINGERPRINTS, Project
-from . import report
+from . import change_report, conflict_report
 
 CHANGED = "changed"
 
 
-def matrix(project: Project, accept: bool) -> str:
-    """Return patches against releases. With `accept`, record the fingerprints of exactly these."""
-    patches = project.patches()
-    pinned = generate(project, project.pinned_upstream(), patches)
-    by_input = {pinned.upstream.pin.input_sha256: pinned}
-    columns: dict[str, Generation] = {}
-    for version in releases.SUPPORTED:
-        upstream = releases.fetch(version)
-        if upstream.pin.input_sha256 not in by_input:
-            by_input[upstream.pin.input_sha256] = generate(project, upstream, patches)
-        columns[version] = by_input[upstream.pin.input_sha256]
-
-    failed = [generation for generation in by_input.values() if not generation.ok]
-    accepted = fingerprints.read(project)
-    news = []
-    if accept and not failed:
-        news = [
-            report.changed(fingerprints.changes(accepted, pinned, g)) for g in by_input.values()
-        ]
-        accepted = fingerprints.including({}, by_input.values())
+def matrix(project: Project, note: str | None) -> str:
+    """Return patches against releases. With a `note`, record the fingerprints of exactly these."""
+    pinned = reliance.survey(project, project.pinned_upstream())
+    columns = {v: reliance.survey(project, releases.fetch(v), pinned) for v in releases.SUPPORTED}
+    surveys = [pinned, *columns.values()]
+    failed = {s.generation.upstream.source: s.generation for s in surveys if not s.generation.ok}
+    accepted = fingerprints.including(fingerprints.read(project), pinned, fingerprints.PIN_NOTE)
+    news, read = [], [*pinned.reliances]
+    if note is not None and not failed:
+        for version, column in columns.items():
+            if flagged := fingerprints.unaccepted(accepted, column.reliances):
+                news.append(f"Accepted at TE {version}:\n\n{change_report.of(flagged, read)}")
+            accepted = fingerprints.including(accepted, column, note)
+            read += column.reliances
+        accepted = fingerprints.restricted(accepted, surveys)
         project.write({FINGERPRINTS: fingerprints.dumps(accepted)})
 
-    cells = {version: _cells(accepted, pinned, column) for version, column in columns.items()}
-    table: str = tabulate({"patch": [patch.name for patch in patches], **cells}, "keys", "github")
+    cells = {version: _cells(accepted, column) for version, column in columns.items()}
+    names = [outcome.patch.name for outcome in pinned.generation.outcomes]
+    table: str = tabulate({"patch": names, **cells}, "keys", "github")
     if failed:
-        raise ConflictError("\n\n".join([table, *map(report.conflicts, failed)]))
+        reports = (conflict_report.of(each, pinned.generation) for each in failed.values())
+        raise ConflictError("\n\n".join([table, *reports]))
     if any(CHANGED in column for column in cells.values()):
         raise ConflictError(
             f"{table}\n\nRead each change with `--te VERSION --dry-run`, then record them all with"
-            " `--matrix --accept`."
+            " `--matrix --accept --note TEXT`."
         )
-    return "\n\n".join([*(f"Accepted:\n\n{text}" for text in news if text), table])
+    return "\n\n".join([*news, table])
 
 
-def _cells(accepted: fingerprints.Accepted, pinned: Generation, column: Generation) -> list[str]:
-    changed = {change.patch.name for change in fingerprints.changes(accepted, pinned, column)}
+def _cells(accepted: fingerprints.Accepted, column: Survey) -> list[str]:
+    changed = {patch.name for patch, _ in fingerprints.unaccepted(accepted, column.reliances)}
     return [
         CHANGED if o.patch.name in changed and o.status is not Status.CONFLICT else o.status.value
-        for o in column.outcomes
+        for o in column.generation.outcomes
     ]

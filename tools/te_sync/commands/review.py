@@ -10,7 +10,7 @@ from pathlib import Path
 
 import git
 
-from ..build import api
+from ..build import api, fingerprints
 from ..build.generate import Generation, Outcome, generate
 from ..errors import SyncError
 from ..project import LOCK, PACKAGE, PATCHES, Project
@@ -22,6 +22,7 @@ def review(project: Project, revision: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         base = _checkout(project, revision, Path(scratch))
         there = generate(base, base.pinned_upstream(), base.patches())
+        accepted = fingerprints.read(base)
     if not there.ok:
         raise SyncError(f"The series of {revision!r} does not apply to its own pin.")
     sections = [
@@ -35,6 +36,8 @@ def review(project: Project, revision: str) -> str:
         _folded("graph.py as released", there.upstream.source, here.upstream.source) or "None.\n",
         "## Our changes\n",
         "\n".join(_ours(there, here)) or "None.\n",
+        "## Newly accepted\n",
+        _acceptances(accepted, fingerprints.read(project)),
         "## Both together\n",
         _folded("The generated graph.py", there.graph(), here.graph()) or "No change.\n",
     ]
@@ -107,6 +110,17 @@ def _ours(there: Generation, here: Generation) -> Iterator[str]:
     retired = [(outcome, "retired") for name, outcome in old.items() if name not in new]
     for outcome, what in edited + retired:
         yield _folded(f"{outcome.patch.name} ({what}), whole effect", outcome.before, outcome.after)
+
+
+def _acceptances(old: fingerprints.Accepted, new: fingerprints.Accepted) -> str:
+    """List the upstream code that has been let through, and any note that was reworded."""
+    rows = [
+        (f"`{name}`", each.upstream or "unknown", each.place or key, each.note or "None given.")
+        for name, table in new.items()
+        for key, each in table.items()
+        if key not in old.get(name, {}) or old[name][key].note not in ("", each.note)
+    ]
+    return markdown.table(["Patch", "Upstream", "Place", "Note"], rows) if rows else "None.\n"
 
 
 def _folded(title: str, old: str, new: str) -> str:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..build import api, checksum, fingerprints
+from ..build import checksum, fingerprints
 from ..build.generate import Generation, generate
 from ..errors import ConflictError, SyncError
 from ..inputs import releases, series
 from ..inputs.lock import Lock, sha256
 from ..inputs.upstream import Upstream
 from ..project import API, FINGERPRINTS, GRAPH, LICENCE, LOCK, MANUAL, Project
-from . import markdown, report
+from . import conflict_report, markdown, move
 
 _TABLE = re.compile(r"(?s)(?<=<!-- patches -->\n).*?(?=<!-- /patches -->)")
 
@@ -40,20 +40,21 @@ def generated(project: Project, upstream: Upstream) -> Generation:
     """Run the series, and raise the full report if it does not apply."""
     generation = generate(project, upstream, project.patches())
     if not generation.ok:
-        raise ConflictError(f"{report.statuses(generation)}\n\n{report.conflicts(generation)}")
+        raise ConflictError(conflict_report.of(generation))
     return generation
 
 
-def sync(project: Project, upstream: Upstream, *, accept: bool, force: bool, dry_run: bool) -> str:
-    """Generate from `upstream` and pin it. Return the report."""
+def sync(
+    project: Project, upstream: Upstream, *, note: str | None, force: bool, dry_run: bool
+) -> str:
+    """Generate from `upstream` and pin it. A `note` accepts its changes. Return the report."""
     old_pin, accepted = project.lock().pin, ""
-    if upstream.pin.input_sha256 == old_pin.input_sha256:
+    if upstream.pin == old_pin:
         generation = generated(project, upstream)
         files = _files(project, generation)
     else:
-        generation = generate(project, upstream, project.patches())
-        table, accepted = _vet_move(project, generation, accept)
-        files = {**_files(project, generation), FINGERPRINTS: table}
+        generation, table, accepted = move.vet(project, upstream, note)
+        files = {**_files(project, generation), FINGERPRINTS: fingerprints.dumps(table)}
     outdated = project.outdated(files)
     if not force:
         refuse_hand_edits(project, outdated)
@@ -62,7 +63,8 @@ def sync(project: Project, upstream: Upstream, *, accept: bool, force: bool, dry
     verb = "Would write" if dry_run else "Wrote"
     title = str(upstream.pin) if upstream.pin == old_pin else f"{old_pin} -> {upstream.pin}"
     ending = f"{verb} {', '.join(map(str, outdated))}" if outdated else "Nothing to do."
-    return "\n".join(filter(None, [title, report.statuses(generation), accepted, ending]))
+    statuses = (f"  {o.status.value:<9}{o.patch.name}" for o in generation.outcomes)
+    return "\n".join(filter(None, [title, *statuses, accepted, ending]))
 
 
 def check(project: Project) -> str:
@@ -102,35 +104,6 @@ def _files(project: Project, generation: Generation) -> dict[Path, str]:
         if tables != 1:
             raise SyncError(f"{MANUAL} needs one pair of <!-- patches --> and <!-- /patches -->.")
     return files
-
-
-def _vet_move(project: Project, new: Generation, accept: bool) -> tuple[str, str]:
-    """Stop at conflicts and unaccepted changes. Return the fingerprints, and what was accepted."""
-    try:
-        pinned = generate(project, project.pinned_upstream(), project.patches())
-        sections = []
-    except SyncError as error:  # A pin whose source has gone must not keep us from leaving it.
-        pinned, sections = None, [f"The old pin cannot be had, so only new code is shown. {error}"]
-    known = fingerprints.read(project)
-    changes = [report.changed(fingerprints.changes(known, pinned, new))]
-    if not new.ok:
-        sections += [report.statuses(new), *changes, report.conflicts(new)]
-        raise ConflictError("\n\n".join(filter(None, sections)))
-
-    committed = project.read(API)
-    old_names = (
-        api.signature(committed).keys() if committed and checksum.is_intact(committed) else set()
-    )
-    dropped = sorted(old_names - api.signature(new.graph()).keys())
-    changes += [f"The public parameter `{name}` would be dropped." for name in dropped]
-    if (shown := "\n\n".join(filter(None, changes))) and not accept:
-        advice = (
-            "Nothing was written. Carry over any fix that matters into the patch or its module,\n"
-            "then run the same command with --accept."
-        )
-        raise ConflictError("\n\n".join([*sections, report.statuses(new), shown, advice]))
-    table = fingerprints.dumps(fingerprints.including(known, filter(None, [pinned, new])))
-    return table, shown and f"\nAccepted:\n\n{shown}\n"
 
 
 def _is_hand_edited(project: Project, path: Path) -> bool:

@@ -47,7 +47,7 @@ class Lock:
 
 
 def read(path: Path) -> Lock:
-    fields = read_versioned(path)
+    _, fields = read_versioned(path, FORMAT)
     for name, value in fields.items():
         shape = r"[0-9a-f]{64}" if name.endswith("sha256") else _SHAPES.get(name, ".+")
         optional = value is None and name in ("commit", "repo", "ref")
@@ -63,17 +63,19 @@ def read(path: Path) -> Lock:
     return Lock(pin, *hashes)
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    """Read one of the tool's JSON files and check its format number."""
+def read_versioned(path: Path, newest: int) -> tuple[int, dict[str, Any]]:
+    """Read one of the tool's JSON files. Return its format number, and its other fields."""
     try:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
         raise damaged(path, str(error)) from None
     if not isinstance(fields, dict) or "format" not in fields:
         raise damaged(path, "it has no format number")
-    if (found := fields.pop("format")) != FORMAT:
-        raise SyncError(f"{path.name} has format {found!r}; this tool reads {FORMAT}. Update it.")
-    return fields
+    if (found := fields.pop("format")) not in range(1, newest + 1):
+        raise SyncError(
+            f"{path.name} has format {found!r}; this tool reads up to {newest}. Update it."
+        )
+    return found, fields
 
 
 def damaged(path: Path, why: str) -> SyncError:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -27,6 +28,10 @@ SUPPORTED = (
     *("2.14.1", "2.15.0", "2.16.0", "2.16.1", "2.17.0"),
     *("2.17.1", "2.18.0", "2.19.0", "2.20.2", "2.21.0"),
 )
+
+
+class NoSuchReleaseError(SyncError):
+    """The package index answered, but has no such release."""
 
 
 def cache() -> Path:
@@ -60,7 +65,12 @@ def fetch(request: str) -> Upstream:
             if (found := upstream.from_wheel(wheel)).pin.version == version:
                 return found
         print(f"The cached {wheel} is damaged; downloading it again.", file=sys.stderr)
-    return _download(f"{DISTRIBUTION}=={version}")
+    try:
+        return _download(f"{DISTRIBUTION}=={version}")
+    except NoSuchReleaseError:
+        if len(Version(request).release) != 2 or not version.endswith(".0"):
+            raise
+        return _download(f"{DISTRIBUTION}=={version.removesuffix('0')}*")  # As for 2.20.
 
 
 def _download(requirement: str) -> Upstream:
@@ -75,20 +85,24 @@ def _download(requirement: str) -> Upstream:
             env={**os.environ, "PIP_CONSTRAINT": ""},  # It is read, not installed.
         )
         if pip.returncode:
-            raise SyncError(f"Cannot download {requirement}: {_reason(pip.stderr)}")
+            raise _failure(requirement, pip.stderr)
         (wheel,) = Path(scratch).iterdir()
         try:
             found = upstream.from_wheel(wheel)
         except KeyError:
             raise SyncError(f"{wheel.name} lacks graph.py or a licence; use --repo.") from None
-        wheel.replace(wheel_path(found.pin.version))
-    return found
+        return replace(found, origin=wheel.replace(wheel_path(found.pin.version)))
 
 
-def _reason(log: str) -> str:
-    listed = re.search(r"from versions: ([^)]*)", log)
+def _failure(requirement: str, log: str) -> SyncError:
+    start, listed = f"Cannot download {requirement}:", re.search(r"from versions: ([^)]*)", log)
     if listed is None:
-        return log.strip().rpartition("\n")[2]
+        return SyncError(f"{start} {''.join(log.strip().splitlines()[-1:])}")
     if listed[1] == "none":
-        return "the package index gave no answer. Check the network and pip's configuration."
-    return f"no such release. The newest are {', '.join(listed[1].split(', ')[-12:])}."
+        return SyncError(
+            f"{start} the package index gave no answer. Check the network and pip's configuration."
+            f" To work offline, set {upstream.OVERRIDE_VARIABLE} to a wheel or a checkout of the"
+            " pinned release, and move the pin with --repo PATH."
+        )
+    newest = ", ".join(listed[1].split(", ")[-12:])
+    return NoSuchReleaseError(f"{start} no such release. The newest are {newest}.")

@@ -11,7 +11,7 @@ from ..errors import SyncError
 from ..language.patterns import canonical
 from .lock import sha256
 
-_FIELD = re.compile(r"(?m)^(Upstream|Test): *(.+)$")
+_FIELD = re.compile(r"(?m)^(Upstream|Test|Taken over by): *(.+)$")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Patch:
     body: str
     upstream: str
     test: str
+    #: The files and folders of the runtime that do the job of the code that the patch discards.
+    successors: tuple[str, ...]
 
     @property
     def name(self) -> str:
@@ -67,10 +69,11 @@ def _read_patch(path: Path) -> Patch:
     header = ast.get_docstring(tree) or ""
     fields = {key: value.strip() for key, value in _FIELD.findall(header)}
     summary, _, body = _FIELD.sub("", header).strip().partition("\n\n")
-    if not summary or len(fields) != 2:
+    if not summary or not fields.keys() >= {"Upstream", "Test"}:
         raise SyncError(
             f"patches/{path.name}: the docstring needs a sentence that says why the patch exists,"
             " an `Upstream:` line and a `Test:` line"
         )
     summary = " ".join(summary.split())
-    return Patch(path, tree, summary, body.strip(), fields["Upstream"], fields["Test"])
+    successors = tuple(fields.get("Taken over by", "").replace(",", " ").split())
+    return Patch(path, tree, summary, body.strip(), fields["Upstream"], fields["Test"], successors)

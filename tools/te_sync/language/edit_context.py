@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from .patterns import canonical, first_line
-from .source import Source
+from .patterns import canonical, first_line, is_prose
+from .source import Source, header
 
 #: A line for the fingerprint, which is the same on every Python version, and one for people.
 Trace = tuple[str, str]
@@ -14,8 +15,8 @@ Trace = tuple[str, str]
 
 def enclosing_blocks(source: Source, node: ast.AST) -> Iterator[Trace]:
     """Trace the functions, loops and conditions that a node is under."""
-    for header in source.context(node):
-        yield header, f"under {header}"
+    for block in source.context(node):
+        yield block, f"under {block}"
 
 
 def discarded(nodes: Sequence[ast.AST], carried: Sequence[ast.AST]) -> Trace:
@@ -31,20 +32,72 @@ def predecessor(source: Source, node: ast.AST) -> Iterator[Trace]:
         if isinstance(earlier, ast.FunctionDef):
             yield earlier.name, f"after def {earlier.name}"
         elif not hasattr(earlier, "body") or hasattr(earlier, "test") or hasattr(earlier, "iter"):
-            yield canonical(_head(earlier)), f"after {first_line(earlier)}"
+            yield canonical(head(earlier)), f"after {first_line(earlier)}"
 
 
-def mentions(source: Source, roots: Iterable[ast.AST], names: Collection[str]) -> Iterator[Trace]:
-    """Trace each statement, or header of a block, that mentions one of the names."""
-    statements = (n for root in roots for n in ast.walk(root) if isinstance(n, ast.stmt))
-    for statement in sorted(statements, key=lambda node: node.lineno):
-        head = _head(statement)
-        if any(getattr(node, "id", None) in names for part in head for node in ast.walk(part)):
-            blocks = source.context(statement)
-            yield "\n".join([*blocks, canonical(head)]), f"{blocks[-1]}: {first_line(statement)}"
+def followers(source: Source, node: ast.AST) -> list[ast.stmt]:
+    """Return the statements that come after a node's own, in the same block."""
+    statement = source.path(node)[-1]
+    block = source.block(statement)
+    return block[block.index(statement) + 1 :]
 
 
-def _head(statement: ast.stmt) -> list[ast.AST]:
+def crossed(source: Source, run: Sequence[ast.AST], target: ast.AST) -> list[ast.stmt]:
+    """Return the statements that could run in another order with a run that moves to `target`.
+
+    They are the ones that it passes, and all those in the blocks that it leaves.
+    """
+    pairs = zip(source.path(run[0]), source.path(target), strict=False)
+    start, end = next(((a, b) for a, b in pairs if a is not b), (source.path(target)[-1],) * 2)
+    first, last = sorted((start, end), key=lambda statement: statement.lineno)
+    if last not in (block := source.block(first)):  # They are two branches of one statement.
+        block = [first, last]
+    passed = block[block.index(first) : block.index(last) + (last is start)]
+    return [statement for statement in statements_in(passed) if not _is_inside(statement, run)]
+
+
+def statements_in(roots: Iterable[ast.AST]) -> list[ast.stmt]:
+    """Return the statements at or below the roots, in order and without docstrings."""
+    found = (n for root in roots for n in ast.walk(root) if isinstance(n, ast.stmt))
+    return sorted(itertools.filterfalse(is_prose, found), key=lambda node: node.lineno)
+
+
+def mentioning(roots: Iterable[ast.AST], names: Collection[str]) -> Iterator[ast.stmt]:
+    """Yield each statement, or block with a header, that mentions one of the names."""
+    for statement in statements_in(roots):
+        nodes = (node for part in head(statement) for node in ast.walk(part))
+        if any(getattr(node, "id", None) in names for node in nodes):
+            yield statement
+
+
+def headers(source: Source, statements: Iterable[ast.stmt]) -> Iterator[Trace]:
+    """Trace each simple statement, or header of a block, with the blocks that it is under."""
+    shown: list[str] = []
+    for statement in statements:
+        blocks = source.context(statement)
+        lines = [*(f"{block}:" for block in blocks), _first_line(statement)]
+        lines = ["  " * depth + line for depth, line in enumerate(lines)]
+        text = [
+            line
+            for depth, line in enumerate(lines[:-1])
+            if lines[: depth + 1] != shown[: depth + 1]
+        ]
+        yield "\n".join([*blocks, canonical(head(statement))]), "\n".join([*text, lines[-1]])
+        shown = lines
+
+
+def _first_line(statement: ast.stmt) -> str:
+    is_block = isinstance(statement, (ast.For, ast.FunctionDef))
+    return f"{header(statement)}:" if is_block else first_line(statement)
+
+
+def _is_inside(statement: ast.stmt, run: Sequence[ast.AST]) -> bool:
+    first, last = run[0], run[-1]
+    assert isinstance(first, (ast.stmt, ast.expr)) and isinstance(last, (ast.stmt, ast.expr))
+    return first.lineno <= statement.lineno <= (last.end_lineno or 0)
+
+
+def head(statement: ast.stmt) -> list[ast.AST]:
     """Return a simple statement, or the expressions in a block's header."""
     if not hasattr(statement, "body"):
         return [statement]

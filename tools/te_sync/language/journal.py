@@ -27,6 +27,20 @@ class EditContext:
     pattern: str
     structure: str
     text: str
+    scope: str = ""
+
+    @classmethod
+    def of(
+        cls, line: int, pattern: str, traces: Iterable[tuple[str, str]], scope: str = ""
+    ) -> EditContext:
+        """`traces` are as `edit_context` gives them."""
+        structure, text = zip((pattern, pattern), *traces, strict=True)
+        return cls(line, pattern, "\n".join(structure), "\n".join(text), scope)
+
+    @property
+    def place(self) -> str:
+        is_inside = self.scope and not self.pattern.startswith(f"def {self.scope}(")
+        return self.pattern + (f" (in {self.scope})" if is_inside else "")
 
     @property
     def fingerprint(self) -> str:
@@ -52,9 +66,6 @@ class Journal:
         if failure not in self.failures:
             self.failures.append(failure)
 
-    def note(self, pattern: str, traces: Iterable[tuple[str, str]]) -> None:
-        """Record what the running edit depends on, given as `edit_context` describes it."""
-        structure, text = zip((pattern, pattern), *traces, strict=True)
-        self.contexts.append(
-            EditContext(self.line(), pattern, "\n".join(structure), "\n".join(text))
-        )
+    def note(self, pattern: str, traces: Iterable[tuple[str, str]], scope: str = "") -> None:
+        """Record what the running edit depends on."""
+        self.contexts.append(EditContext.of(self.line(), pattern, traces, scope))

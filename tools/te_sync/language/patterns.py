@@ -54,7 +54,7 @@ def match(pattern: ast.AST, node: ast.AST) -> Holes | None:
 def canonical(node: Any, elide: Sequence[ast.AST] = ()) -> str:
     """Spell a tree the same way on every Python version, without docstrings."""
     if isinstance(node, list):
-        return f"[{','.join(canonical(item, elide) for item in node if not _is_prose(item))}]"
+        return f"[{','.join(canonical(item, elide) for item in node if not is_prose(item))}]"
     if not isinstance(node, ast.AST):
         return ascii(node)
     if node in elide:
@@ -87,7 +87,8 @@ def _fields(node: ast.AST) -> list[str]:
     return [name for name in node._fields if name not in _IGNORED_FIELDS]
 
 
-def _is_prose(node: Any) -> bool:
+def is_prose(node: Any) -> bool:
+    """Say whether a node is a docstring, or another statement that is only a constant."""
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 

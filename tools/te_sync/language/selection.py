@@ -116,7 +116,11 @@ class Selection:
 
     def remove(self) -> None:
         """Remove each statement, with the comments directly above it."""
-        self._edit(lambda source, match: self._cut(source, match, ""), kept="", takes_away=True)
+
+        def overtaken(source: Source, match: Match) -> list[ast.stmt]:
+            return edit_context.followers(source, match.nodes[-1])[:1]
+
+        self._edit(lambda source, match: self._cut(source, match, ""), kept="", overtaken=overtaken)
 
     def insert_before(self, template: str) -> None:
         """Add statements before the statement that holds each match."""
@@ -150,17 +154,28 @@ class Selection:
             block = source.read(*source.lines(self._statements(source, match), comments=True))
             return self._insertion(source, targets[0], template, after=False, block=block)
 
-        self._edit(arrival, lambda source, match: self._cut(source, match, leave), takes_away=True)
+        def overtaken(source: Source, match: Match) -> list[ast.stmt]:
+            if _is_function(template):  # It runs where it is called, and not where it stands.
+                return edit_context.followers(source, match.nodes[-1])
+            return edit_context.crossed(source, match.nodes, targets[0].nodes[0])
+
+        self._edit(arrival, lambda source, m: self._cut(source, m, leave), overtaken=overtaken)
 
     def watch(self, *names: str) -> None:
         """Change nothing, but stop a rebase at any change to the code that mentions these names.
 
-        For upstream code that stays in the file although our modules now do its job.
+        With no names, watch the whole selection. It is for upstream code that stays in the file,
+        although our modules now do its job or repeat its logic.
         """
         if found := self.matches():
-            roots = (node for match in found for node in match.nodes)
-            traces = edit_context.mentions(self.module.source, roots, names)
-            self.module.journal.note("watched code", traces)
+            roots = [node for match in found for node in match.nodes]
+            watched = (
+                edit_context.mentioning(roots, names)
+                if names
+                else edit_context.statements_in(roots)
+            )
+            traces = edit_context.headers(self.module.source, watched)
+            self.module.journal.note("watched code", traces, self.scope_name)
 
     def matches(self) -> list[Match] | None:
         """Return the matches, or None after noting that their number is wrong."""
@@ -177,9 +192,13 @@ class Selection:
         self,
         *splicers: Callable[[Source, Match], Splice],
         kept: str = "$_",
-        takes_away: bool = False,
+        overtaken: Callable[[Source, Match], list[ast.stmt]] | None = None,
     ) -> None:
-        """Make an edit. `kept` is the template, which shows what survives of each match."""
+        """Make an edit. `kept` is the template, which shows what survives of each match.
+
+        An edit that takes statements away passes `overtaken`, which gives the statements that
+        could then run in another order with them.
+        """
         if (found := self.matches()) is None:
             return
         source, journal = self.module.source, self.module.journal
@@ -195,12 +214,16 @@ class Selection:
         traces: list[edit_context.Trace] = []
         for match in found:
             traces += edit_context.enclosing_blocks(source, match.nodes[0])
-            if takes_away:
+            if overtaken:
                 traces += edit_context.predecessor(source, match.nodes[0])
             if "_" not in used:
                 carried = [node for name, node in match.holes.items() if name in used]
                 traces.append(edit_context.discarded(match.nodes, carried))
-        journal.note(self.pattern, traces)
+        journal.note(self.pattern, traces, self.scope_name)
+        if overtaken and any(not isinstance(n, ast.FunctionDef) for m in found for n in m.nodes):
+            others = [statement for match in found for statement in overtaken(source, match)]
+            order = edit_context.headers(source, others)
+            journal.note(f"order around {self.pattern}", order, self.scope_name)
 
     def _cut(self, source: Source, match: Match, leave: str) -> Splice:
         run = self._statements(source, match)
@@ -221,7 +244,7 @@ class Selection:
         offset = source.lines([anchor], comments=True)[after]
         indent = source.indent(anchor)
         text = fragments.render(template, indent, self._holes(source, match), block)
-        if template.lstrip().startswith("def "):
+        if _is_function(template):
             gap = "\n" if indent else "\n\n"
             text = gap + text if after else text + gap
         return Splice(offset, offset, text)
@@ -244,6 +267,10 @@ class Selection:
         whole = match.nodes[0]
         nodes = {**match.holes, "_": whole} if isinstance(whole, ast.expr) else match.holes
         return {name: source.read(*source.span(node)) for name, node in nodes.items()}
+
+
+def _is_function(template: str) -> bool:
+    return template.lstrip().startswith("def ")
 
 
 def _changes_nothing(source: Source, splice: Splice) -> bool:

@@ -117,7 +117,7 @@ class Source:
         headers = []
         for holder, inner in itertools.pairwise(self.path(node)):
             branch = "else of " if inner in getattr(holder, "orelse", ()) else ""
-            headers.append(branch + _header(holder))
+            headers.append(branch + header(holder))
         return headers
 
 
@@ -142,7 +142,8 @@ def parameters_of(function: ast.AST) -> dict[ast.arg, ast.expr | None]:
     return dict(zip([*arguments.args, *arguments.kwonlyargs], defaults, strict=True))
 
 
-def _header(block: ast.stmt) -> str:
+def header(block: ast.stmt) -> str:
+    """Spell a block's first line the same way on every Python version."""
     if isinstance(block, (ast.FunctionDef, ast.ClassDef)):
         return f"def {block.name}"
     if isinstance(block, ast.For):

@@ -1,0 +1,121 @@
+"""A change of upstream's either reaches the runtime or stops the rebase."""
+
+import json
+import re
+
+import pytest
+
+from te_sync.build import mutants, reliance
+from te_sync.build.mutants import Fate
+from te_sync.project import FINGERPRINTS, Project
+from tests.tooling.checkouts import GRAPH, move, replacing
+
+QUANTIZATION = "transformer_engine/pytorch/quantization.py"
+BASE = "transformer_engine/pytorch/module/base.py"
+UTILS = "transformer_engine/pytorch/utils.py"
+START = "    set_capture_start()\n"
+
+CHANGES = {
+    "discarded code": ("g.copy_(grad)", "g.copy_(grad, non_blocking=True)", r"\+ .*non_blocking"),
+    "watched code": ("tuple(static_grad_inputs)", "tuple(static_grad_inputs[::1])", r"\+.*::1\]"),
+    "an import": (
+        "from .ops import Sequential",
+        "from .ops.v2 import Sequential",
+        r"\+from .ops.v2",
+    ),
+    "an anchor's block": (
+        "    need_bwd_dw_graph = {}",
+        "    if pool:\n        need_bwd_dw_graph = {}",
+        r"\+under if pool",
+    ),
+    "logic that we repeat": (
+        "if num_model_chunks * num_microbatches * 2 !=",
+        "if is_training and num_model_chunks * num_microbatches * 2 !=",
+        r"(?s)taken over by: [^\n]*_core/schedule.py.*\+ *if is_training and",
+    ),
+    "what only discarded code reads": (
+        "import tree_unflatten as",
+        "import tree_map as",
+        r"(?s)unread `_tree_unflatten`.*\+.*tree_map",
+    ),
+    "a statement before a removed one": (
+        "    set_capture_end()\n",
+        "    gc.collect()\n    set_capture_end()\n",
+        r"\+after gc",
+    ),
+    "a statement after a moved one": (
+        "                post_warmup_hook()\n",
+        "                post_warmup_hook()\n            gc.collect()\n",
+        r"(?s)order around .*\+ *gc.collect",
+    ),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "shown"), CHANGES.values(), ids=CHANGES)
+def test_a_change_under_a_patch_stops_the_rebase(checkout, te, old, new, shown):
+    assert re.search(shown, move(checkout, te, replacing(old, new), status=1))
+
+
+def test_a_change_that_reaches_the_runtime_needs_no_decision(checkout, te):
+    move(checkout, te, replacing(START, f"{START}    gc.collect(1)\n"))
+    assert "gc.collect(1)" in (checkout / GRAPH).read_text()
+
+
+def test_an_acceptance_is_recorded_and_not_asked_for_again(checkout, te):
+    def rows():
+        tables = json.loads((checkout / FINGERPRINTS).read_text())["accepted"]
+        return {(name, key): row for name, table in tables.items() for key, row in table.items()}
+
+    before, (old, new, shown) = rows(), CHANGES["discarded code"]
+    assert re.search(
+        shown, move(checkout, te, replacing(old, new), "--accept", "--note", "Ported.")
+    )
+    (added,) = (row for key, row in rows().items() if before.get(key) != row)
+    assert added == {
+        "upstream": str(Project(checkout.root).lock().pin),
+        "place": "def make_graphed_autograd_function(): ...",
+        "note": "Ported.",
+    }
+    checkout.sync("--te", "2.16")
+    assert "Accepted" not in move(checkout, te, replacing(old, new))
+
+
+def test_a_change_to_a_helper_that_we_replace_stops_the_rebase(checkout, te):
+    others = {UTILS: replacing("if old_ptr != new_ptr:", "if old_ptr and old_ptr != new_ptr:")}
+    output = move(checkout, te, str, others=others, status=1)
+    assert re.search(r"(?s)`make_weak_ref`.*_core/memory.py.*\+ *if old_ptr and", output)
+    move(checkout, te, str, others={UTILS: lambda text: f"{text}\nUNRELATED = 1\n"})
+
+
+def test_a_new_attribute_of_a_te_name_must_work_without_te_and_on_each_release(checkout, te):
+    change = replacing(START, f"{START}    FP8GlobalStateManager.begin_anew()\n")
+    header = "class FP8GlobalStateManager:\n"
+    others = {QUANTIZATION: replacing(header, f"{header}    begin_anew = print\n")}
+    output = move(checkout, te, change, "--accept", others=others, status=1)
+    assert "which stands in when TE is absent, has no `begin_anew`" in output
+
+    listed = "    get_fp8_group: Any\n"
+    checkout.edit("src/te_graph_runtime/_compat/te.py", listed, f"{listed}    begin_anew = bool\n")
+    output = move(checkout, te, change, "--accept", others=others, status=1)
+    assert re.search(r"begin_anew`, which TE 2.14.1, .* 2.21.0 lacks", output)
+
+
+def test_a_new_attribute_of_one_of_tes_objects_stops_the_rebase(checkout, te):
+    change = replacing(START, f"{START}    modules[0].begin_anew()\n")
+    output = move(checkout, te, change, others={BASE: lambda t: f"{t}\nbegin_anew = 1\n"}, status=1)
+    assert "TE's new name `begin_anew`" in output and "has no such name" in output
+
+
+def test_no_change_in_a_sample_is_lost(checkout):
+    counts = re.findall(r"(?m)^ +(\d+) ", checkout.sync("--mutate", 8))
+    arrive, flagged, conflicts, lost, reordered = map(int, counts)
+    assert arrive and flagged and arrive + flagged + conflicts == 8 and not lost + reordered
+
+
+def test_a_lost_change_is_noticed(checkout, monkeypatch):
+    monkeypatch.setattr(reliance, "_unread_code", lambda generation: ())
+    project = Project(checkout.root)
+    pinned = reliance.survey(project, project.pinned_upstream())
+    every = mutants.mutants_of(pinned.generation.upstream.source)
+    (mutant,) = (m for m in every if re.match(r"a change .*`__all__ =", m.description))
+    assert mutants.fate(project, pinned, mutant) is Fate.LOST

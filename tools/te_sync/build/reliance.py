@@ -1,0 +1,109 @@
+"""All the upstream code that the runtime relies on, although a change to it would not reach us."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import SyncError
+from ..inputs import releases
+from ..inputs.series import Patch
+from ..inputs.upstream import Upstream
+from ..language import edit_context
+from ..language.journal import EditContext
+from ..language.source import Source
+from ..project import PACKAGE, Project
+from . import te_names
+from .generate import Generation, generate
+from .liveness import Liveness, Variable
+
+
+class Reliance(NamedTuple):
+    """A piece of upstream's code, with the patch that has cut it off or depends on it."""
+
+    patch: Patch
+    context: EditContext
+
+
+class Survey(NamedTuple):
+    """The series run over one upstream, with all that the result relies on."""
+
+    generation: Generation
+    reliances: list[Reliance]
+
+
+def survey(project: Project, upstream: Upstream, pinned: Survey | None = None) -> Survey:
+    """Run the series. Names that are new since `pinned` are looked up in the supported releases."""
+    generation = generate(project, upstream, project.patches())
+    reliances = of(generation, project.root / PACKAGE)
+    if not (pinned and generation.ok):
+        return Survey(generation, reliances)
+    graphs = generation.graph(), pinned.generation.graph()
+    words = te_names.new_words(upstream, *graphs)
+    problems: list[str] = []
+    try:
+        supported = [releases.fetch(version) for version in releases.SUPPORTED if words]
+        lacks = {word: ", ".join(te_names.lacking(word, supported)) for word in words}
+        doubts = {word: f"TE {lack} has no such name" for word, lack in lacks.items() if lack}
+        problems += te_names.unsupported(upstream, *graphs, supported)
+    except SyncError:
+        doubts = dict.fromkeys(words, "the supported releases cannot be had to look for it")
+    for word, doubt in sorted(doubts.items()):
+        context = EditContext.of(0, f"TE's new name `{word}`", [("", doubt)])
+        reliances.append(Reliance(_importer(generation), context))
+    return Survey(replace(generation, problems=problems), reliances)
+
+
+def of(generation: Generation, package: Path) -> list[Reliance]:
+    """Return what the edits discard or watch, what is left unread, and the helpers we replace."""
+    found = [Reliance(o.patch, each) for o in generation.outcomes for each in o.journal.contexts]
+    if not generation.ok or not generation.outcomes:
+        return found
+    return [*found, *_unread_code(generation), *_replaced_helpers(generation, package)]
+
+
+def _importer(generation: Generation, name: str = "") -> Patch:
+    """Return the patch that redirects the import of a name of TE's, or else the first patch."""
+    pattern = f"import {name}"
+    outcomes = (o for o in generation.outcomes for c in o.journal.contexts if c.pattern == pattern)
+    return next(outcomes, generation.outcomes[0]).patch
+
+
+@functools.lru_cache(maxsize=64)
+def _unread_in(text: str) -> dict[Variable, EditContext]:
+    """Describe each definition in a state of the file that no live code reads."""
+    source = Source(text)
+    return {
+        variable: EditContext.of(
+            0, f"unread `{variable.name}`", _traces(source, nodes), variable.scope
+        )
+        for variable, nodes in sorted(Liveness(source.tree).unread().items())
+    }
+
+
+def _traces(source: Source, nodes: list[ast.AST]) -> Iterator[edit_context.Trace]:
+    simple = [n for n in nodes if isinstance(n, ast.stmt) and not hasattr(n, "body")]
+    yield from edit_context.headers(source, simple)
+    yield from (edit_context.discarded([node], ()) for node in nodes if node not in simple)
+
+
+def _unread_code(generation: Generation) -> Iterator[Reliance]:
+    """Each belongs to the patch that took its last reader away."""
+    outcomes = generation.outcomes
+    for variable, context in _unread_in(outcomes[-1].after).items():
+        if variable.name not in generation.upstream.source:  # A patch has added it.
+            continue
+        first = bisect.bisect_left(outcomes, True, key=lambda o: variable in _unread_in(o.after))
+        yield Reliance(outcomes[first].patch, context)
+
+
+def _replaced_helpers(generation: Generation, package: Path) -> Iterator[Reliance]:
+    graph = generation.outcomes[-1].after
+    for use, traces in te_names.replaced(generation.upstream, graph, package):
+        context = EditContext.of(0, f"TE's `{str(use).rstrip('.')}`", traces)
+        yield Reliance(_importer(generation, use.name), context)

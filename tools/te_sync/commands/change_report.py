@@ -1,0 +1,52 @@
+"""Show a maintainer the changes of upstream's that would not reach the runtime on their own."""
+
+from __future__ import annotations
+
+import difflib
+import textwrap
+from collections.abc import Sequence
+
+from ..build.reliance import Reliance
+
+
+def of(flagged: Sequence[Reliance], read: Sequence[Reliance]) -> str:
+    """Show each as a diff from the closest code that is accepted. No change is shown twice."""
+    diffs = [_diff(reliance, read) for reliance in flagged]
+    shown: dict[int, list[str]] = {}  # For each diff that is shown, the places that repeat it.
+    for index in sorted(range(len(flagged)), key=lambda i: -len(_changed_lines(diffs[i]))):
+        lines = _changed_lines(diffs[index])
+        twin = next((i for i in shown if lines and lines <= _changed_lines(diffs[i])), index)
+        shown.setdefault(twin, []).append(_place(flagged[index]))
+    sections = []
+    for index, (place, *repeats) in sorted(shown.items()):
+        also = [f"  also under {repeat}" for repeat in dict.fromkeys(repeats)]
+        body = textwrap.indent("\n".join(diffs[index]), "    ")
+        sections.append("\n".join([place, *_successors(flagged[index]), body, *also]))
+    return "\n\n".join(sections)
+
+
+def _place(reliance: Reliance) -> str:
+    patch, context = reliance
+    line = f":{context.line}" if context.line else ""
+    return f"patches/{patch.path.name}{line}: {context.place}"
+
+
+def _successors(reliance: Reliance) -> list[str]:
+    paths = ", ".join(reliance.patch.successors)
+    return [f"  taken over by: {paths}"] if paths else []
+
+
+def _diff(new: Reliance, read: Sequence[Reliance]) -> list[str]:
+    def key(reliance: Reliance) -> object:
+        return reliance.patch.name, reliance.context.line, reliance.context.place
+
+    olds = [each.context.text for each in read if key(each) == key(new)] or [new.context.pattern]
+    lines = new.context.text.splitlines()[1:]
+    diffs = (difflib.unified_diff(old.splitlines()[1:], lines, n=1, lineterm="") for old in olds)
+    shortest = min((list(diff)[2:] for diff in diffs), key=lambda diff: len(diff) or float("inf"))
+    hunks = ["..." if line.startswith("@@") else line for line in shortest][1:]
+    return hunks or ["It differs only where this summary does not show it. Use --show."]
+
+
+def _changed_lines(diff: Sequence[str]) -> set[str]:
+    return {line[0] + line[1:].strip() for line in diff if line.startswith(("+", "-"))}
