@@ -11,6 +11,12 @@ permissions:
 jobs:
   rebase:
     runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        target:
+          - --te latest
+          - --repo https://github.com/NVIDIA/TransformerEngine --te main
     defaults:
       run:
         shell: bash
@@ -20,6 +26,6 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install --editable '.[dev]'
-      - run: python tools/sync.py --te latest
+      - run: python tools/sync.py ${{ matrix.target }}
       - run: python tools/sync.py --review HEAD >> "$GITHUB_STEP_SUMMARY"
       - run: PYTHONPATH=src python -m pytest -q --numprocesses auto --ignore tests/tooling

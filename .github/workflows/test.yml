@@ -18,6 +18,15 @@ jobs:
           python-version: "3.12"
       - run: bash .ci/run
 
+  oldest-torch:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: make test-runtime TORCH=torch==2.8.0
+
   check:
     runs-on: ubuntu-latest
     strategy:

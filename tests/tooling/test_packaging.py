@@ -1,11 +1,13 @@
 """Every way to install gets the generated runtime, from a tree that does not hold it."""
 
+import re
 import sys
 import tarfile
 import zipfile
 
 import pytest
 
+from hatch_metadata import FILES_VARIABLE, IndexPage
 from te_sync.build import api
 from te_sync.inputs import releases
 from te_sync.inputs.upstream import OVERRIDE_VARIABLE
@@ -44,6 +46,17 @@ def test_an_sdist_ships_the_file_and_builds_a_wheel_without_the_tool(clone, tmp_
     assert {GRAPH, "LICENSE", api.DOCSTRING.relative_to(ROOT).as_posix()} <= shipped
     assert "libcst" not in output.partition("Building wheel")[2]
     assert_whole(next(tmp_path.glob("dist/*.whl")))
+
+
+@pytest.mark.parametrize("base", ["", "https://example.invalid/blob/v1"])
+def test_the_index_page_has_no_relative_link(base, monkeypatch):
+    monkeypatch.setenv(FILES_VARIABLE, base)
+    metadata = {}
+    IndexPage(str(ROOT), {}).update(metadata)
+    links = re.findall(r"\]\((.*?)\)", metadata["readme"]["text"])
+    assert all(link.startswith(("https://", "#")) for link in links)
+    assert (f"{base}/docs/tutorial.md" in links) == bool(base) == bool(metadata["urls"])
+    assert "tutorial" in metadata["readme"]["text"]
 
 
 def test_an_editable_install(clone, tmp_path):
