@@ -47,6 +47,10 @@ def test_two_ranks_equal_eager(scenarios):
     assert run_on_ranks(in_turn, *scenarios) == [[None] * len(scenarios)] * 2
 
 
+def test_fsdp_layers_captured_by_hand():
+    assert run_on_ranks(in_turn, data_parallel.fsdp_by_hand, world_size=1) == [[None]]
+
+
 def test_fsdp_over_tensor_parallelism_equals_eager():
     scenario = collectives.fsdp_over_tensor_parallelism
     assert run_on_ranks(in_turn, scenario, world_size=4) == [[None]] * 4
