@@ -1,11 +1,13 @@
 """A stand-in for CUDA graphs on the CPU, so that the runtime's tests guard something without a GPU.
 
 It records operators and replays them into the same storage, which gives it the property behind
-most bugs: static buffers. It has no allocator. In its place, a replay poisons whatever later
-graphs of its pool allocated, since a real pool may have given them the same memory.
+most bugs: static buffers. It has no allocator. In its place, a replay poisons all memory that a real
+pool might have used twice: whatever later graphs of its pool allocated, and at each allocation,
+whatever the pool's captures had freed by then.
 """
 
 import contextlib
+import functools
 import itertools
 import weakref
 
@@ -24,7 +26,13 @@ class _Reservation:
     """Keeps the memory of a pool's graphs, as the allocator does."""
 
     def __init__(self):
-        self.memory = []
+        self.memory, self.in_use = [], []
+
+    def newly_freed(self):
+        """Return the storages that have lost their last tensor since the last call."""
+        freed = [s for s in self.in_use if torch._C._storage_Use_Count(s._cdata) == 1]
+        self.in_use = [s for s in self.in_use if s not in freed]
+        return freed
 
 
 def _alias(value):
@@ -56,9 +64,10 @@ def _finished(func, *args, **kwargs):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, reservation):
         super().__init__()
         self.operations, self.allocated, self.originals = [], {}, {}
+        self._reservation = reservation
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -74,7 +83,11 @@ class _Recorder(TorchDispatchMode):
                 self.originals[address] = storage, storage.clone()
         call = tree_map(_alias, (args, kwargs))
         result = _finished(func, *args, **kwargs)
-        self.allocated |= {a: s for a, s in _storages(result).items() if a not in inputs}
+        if allocated := {a: s for a, s in _storages(result).items() if a and a not in inputs}:
+            for storage in self._reservation.newly_freed():
+                self.operations.append(functools.partial(storage.fill_, 0xFF))
+            self._reservation.in_use += allocated.values()
+            self.allocated |= allocated
         targets = [_alias(leaf) for leaf in tree_leaves(result)]
 
         def repeat():
@@ -112,7 +125,7 @@ class Graph(_Replayable):
         self._pool = _pools.setdefault(pool, []) if pool else []
         self._reservation = _reservations.get(pool) or _Reservation()
         self._pool.append(weakref.ref(self))
-        self._rng, self._recorder = _get_rng_state(), _Recorder()
+        self._rng, self._recorder = _get_rng_state(), _Recorder(self._reservation)
         _capturing.append(self._recorder.__enter__())
 
     def capture_end(self):

@@ -211,7 +211,7 @@ def test_a_copy_of_any_gradients_is_equal_aligned_and_apart(kinds, pack_below, j
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "PACK_BELOW_BYTES", pack_below)
         patch.setattr(copying, "JOIN_BELOW_BYTES", join_below)
-        packed = packing.PackedGradients(originals, lambda grad: grad)
+        packed = packing.PackedGradients(originals)
         copies, spoiled = packed.copy(), packed.copy()
     for grad in spoiled:
         grad.zero_()

@@ -183,12 +183,10 @@ class LayerRecorder:
         # Gradients that are copied out right after each replay need no memory of their own.
         lends = options.direct_param_grads and self._plan.entries_of[self.record.module] == 1
         is_lasting = (lends or options.keep_graph) and not self._is_weak
-        packed = PackedGradients(
-            [distributed.completed(leaf.grad) for leaf in owned],
-            lambda chunk: memory.static_alias(chunk, not is_lasting, graph.pool.reservation),
-        )
+        packed = PackedGradients([distributed.completed(leaf.grad) for leaf in owned])
         if self._addition is not None:
             self._addition.capture(owned, packed)
+        packed.make_static(not is_lasting, graph.pool.reservation)
         for leaf in owned:
             leaf.grad = None
         grads = [t.grad for t in self._inputs if t.requires_grad and t.grad is not None]

@@ -23,7 +23,7 @@ class PackedGradients:
     Built inside the backward capture, so that the packing is part of the graph.
     """
 
-    def __init__(self, grads: Sequence[Tensor], keep: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, grads: Sequence[Tensor]) -> None:
         self.chunks: list[Tensor] = []
         places: dict[int, GradLocation] = {}
         small: dict[torch.dtype, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -32,7 +32,7 @@ class PackedGradients:
                 small[grad.dtype][row_shape(grad)].append(index)
             else:
                 places[index] = GradLocation(len(self.chunks), None)
-                self.chunks.append(keep(grad))
+                self.chunks.append(grad)
         for dtype, groups in small.items():
             pieces, offset = [], 0
             for index in (index for group in groups.values() for index in group):
@@ -45,13 +45,18 @@ class PackedGradients:
                 if padding := -grad.nbytes % ALIGNMENT_BYTES // dtype.itemsize:
                     pieces.append(grad.new_empty(padding))
                 offset += grad.numel() + padding
-            self.chunks.append(keep(torch.cat(pieces)))
+            self.chunks.append(torch.cat(pieces))
         self._places = [places[index] for index in range(len(grads))]
         #: The numbers of the chunks that hold several gradients, and the indices of those.
         self.packs = sorted({place.chunk for place in self._places if place.view})
         self.packed_indices = [index for index, place in enumerate(self._places) if place.view]
         #: Equal for gradients that are packed alike.
         self.layout = (*self._places, *(chunk.dtype for chunk in self.chunks))
+
+    def make_static(self, weak: bool, owner: object) -> None:
+        """Keep only aliases of the chunks. Call it last in the capture: the next allocation may be
+        given the memory of a weak one."""
+        self.chunks = [memory.static_alias(chunk, weak, owner) for chunk in self.chunks]
 
     def split(self, chunks: Sequence[Tensor]) -> list[Tensor]:
         """Return each gradient as a view of `chunks`, which are the static ones or a copy."""
