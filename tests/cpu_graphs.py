@@ -1,9 +1,9 @@
 """A stand-in for CUDA graphs on the CPU, so that the runtime's tests guard something without a GPU.
 
 It records operators and replays them into the same storage, which gives it the property behind
-most bugs: static buffers. It has no allocator. In its place, a replay poisons all memory that a real
-pool might have used twice: whatever later graphs of its pool allocated, and at each allocation,
-whatever the pool's captures had freed by then.
+most bugs: static buffers. It has no allocator. In its place, a replay poisons all memory that a
+real pool might have used twice: whatever later graphs of its pool allocated, and at each
+allocation, whatever the pool's captures had freed by then.
 """
 
 import contextlib
