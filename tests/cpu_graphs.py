@@ -6,6 +6,7 @@ real pool might have used twice: whatever later graphs of its pool allocated, an
 allocation, whatever the pool's captures had freed by then.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -20,6 +21,7 @@ _capturing = []
 _pools = {}
 _reservations = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
+_replays = itertools.count()
 
 
 class _Reservation:
@@ -63,6 +65,14 @@ def _finished(func, *args, **kwargs):
     return result
 
 
+def _waits(func, args):
+    """Say whether an operator needs a value on the host, to return it or to size its result."""
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    is_sized_by_data = func.overloadpacket.__name__ in ("nonzero", "masked_select", "_unique2")
+    return is_sized_by_data or func is torch.ops.aten._local_scalar_dense.default
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, reservation):
         super().__init__()
@@ -73,7 +83,7 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor, say: its own operators come here next.
-        if func is torch.ops.aten._local_scalar_dense.default:
+        if _waits(func, args):
             raise RuntimeError("operation not permitted when stream is capturing")
         if func.is_view or torch.Tag.inplace_view in func.tags or "_wrap_tensor" in func.name():
             return func(*args, **kwargs)
@@ -103,6 +113,7 @@ class _Recorder(TorchDispatchMode):
 
 class _Replayable:
     def replay(self):
+        next(_replays)
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
             for reference in self._pool[self._pool.index(weakref.ref(self)) + 1 :]:
                 for storage in later.allocated.values() if (later := reference()) else ():
@@ -150,6 +161,26 @@ class Stream:
         pass
 
     wait_event = wait_stream
+
+
+class Stopwatch(contextlib.AbstractContextManager):
+    """Replays are slow here. By this clock, all eager code is bound by launches."""
+
+    def __enter__(self):
+        self._start = next(_replays)
+        return self
+
+    def __exit__(self, *error):
+        self.seconds = self.host_seconds = 1e-3 if next(_replays) == self._start + 1 else 1e-4
+
+
+def _pool_sizes():
+    """Return for each pool the most that two graphs in a row allocated."""
+    sizes = collections.Counter()
+    for handle, reservation in list(_reservations.items()):
+        each = [0, *(sum(s.nbytes() for s in graph.values()) for graph in reservation.memory)]
+        sizes[handle] = max(map(sum, itertools.pairwise(each)), default=0)
+    return sizes
 
 
 class _Generator:
@@ -217,10 +248,14 @@ def install():
     )
     vars(cuda).update(
         TYPE="cpu",
+        Stopwatch=Stopwatch,
+        allocated_bytes=int,
         available=lambda: True,
+        free_bytes=lambda: 1 << 34,
         generator=_Generator,
         is_autocast_enabled=lambda: torch.is_autocast_enabled("cpu"),
         is_capturing=lambda: bool(_capturing),
+        pool_sizes=_pool_sizes,
         raw_stream=lambda device: _streams[-1].cuda_stream,
         reserve_blas_workspaces=lambda stream: None,
         reserve_pool=lambda pool: _reservations.setdefault(pool, _Reservation()),

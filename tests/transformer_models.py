@@ -42,3 +42,15 @@ def lora():
     return peft.get_peft_model(
         llama()[0], config
     ), lambda model: model.base_model.model.model.layers
+
+
+def save_with_a_tokenizer(model, folder):
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"?": 0, "def": 1, "self": 2, "return": 3}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder

@@ -21,7 +21,8 @@ from .errors import (
     MissingTransformerEngine,
     ReplayError,
 )
-from .layers import GraphedLayers, graph_layers
+from .layers import GraphedLayers, GraphedModel, graph_layers
+from .model import graph_model
 from .pipeline import PipelineOrder, pipeline_order
 from .swap import replace_in_te
 
@@ -35,11 +36,13 @@ __all__ = [
     "GraphError",
     "GraphInfo",
     "GraphedLayers",
+    "GraphedModel",
     "MissingTransformerEngine",
     "PipelineOrder",
     "ReplayError",
     "describe",
     "graph_layers",
+    "graph_model",
     "make_graphed_callables",
     "pipeline_order",
     "replace_in_te",

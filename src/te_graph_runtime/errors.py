@@ -73,6 +73,8 @@ class Cause(StrEnum):
     SIDE_EFFECT = "side_effect"
     GENERATOR = "generator"
     AUDIT = "audit"
+    UNCAPTURABLE = "uncapturable"
+    MEMORY = "memory"
     # Eager calls that are no fallback.
     SETUP = "setup"
     NO_GRAPH = "no_graph"
@@ -81,6 +83,11 @@ class Cause(StrEnum):
     AUDIT_CALL = "audit_call"
     RECOMPUTATION = "recomputation"
     REPLICA = "replica"
+    WARMUP = "warmup"
+    CAPTURE_TIME = "capture_time"
+    NO_GAIN = "no_gain"
+    COLLECTIVE = "collective"
+    OVERLAP = "overlap"
 
 
 class Mismatch:

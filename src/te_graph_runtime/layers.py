@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from ._core.fallbacks import Stats
     from ._dispatch.graphed_callable import GraphedCallable
+    from ._first_use.tree import UnitTree
 
 
 class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
@@ -41,12 +42,7 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
         """The `Stats` of all the layers, added up at the moment when it is read."""
         from ._core.fallbacks import Stats
 
-        total = Stats()
-        for graphed in self:
-            total.replays += graphed.stats.replays
-            total.fallbacks += graphed.stats.fallbacks
-            total.eager += graphed.stats.eager
-        return total
+        return sum((graphed.stats for graphed in self), Stats())
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
@@ -62,9 +58,55 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
             graphed.reset()
 
 
+class GraphedModel(GraphedLayers):
+    """The handle that `graph_model` returns, and `graph_layers` when it is given no run.
+
+    It has all that `GraphedLayers` has. Iterating over it gives the `GraphedCallable` of each
+    module that has been in charge of a call. Printing it gives the graphed modules, the share of
+    calls that replayed, the memory, the time saved, and the reason and the remedy for each part
+    that stays eager.
+    """
+
+    def __init__(self, tree: UnitTree) -> None:
+        self._tree = tree
+
+    def __iter__(self) -> Iterator[GraphedCallable]:
+        return (unit for unit in self._tree.used if unit.stats.replays or unit.stats.eager)
+
+    def __repr__(self) -> str:
+        from ._first_use.report import report
+
+        return report(self._tree)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the graphs hold, which is what ``memory_budget`` limits."""
+        return self._tree.shared.budget.used
+
+    @contextlib.contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Run the model eagerly inside this context, and capture nothing. The graphs stay."""
+        shared = self._tree.shared
+        was_disabled, shared.is_disabled = shared.is_disabled, True
+        try:
+            yield
+        finally:
+            shared.is_disabled = was_disabled
+
+    def reset(self) -> None:
+        """Free the graphs and their memory. The model runs eagerly, and captures no more."""
+        self._tree.reset()
+
+
+def on_first_use(modules: Sequence[nn.Module], /, **options: Any) -> GraphedModel:
+    from ._first_use.tree import UnitTree
+
+    return GraphedModel(UnitTree(load_graph().make_graphed_callables, modules, options))
+
+
 def graph_layers(
     layers: Iterable[nn.Module],
-    run: Callable[[], Any],
+    run: Callable[[], Any] | None = None,
     *more_runs: Callable[[], Any],
     **options: Any,
 ) -> GraphedLayers:
@@ -81,6 +123,9 @@ def graph_layers(
     The graphs of all runs share one memory pool. The exception is calls that some run leaves out,
     or that have the same arguments in two runs, as an encoder's do when only the target length
     differs. Those get a pool of their own. A ``pool`` option applies to the first call's pool.
+
+    With no run, each layer captures as its calls come, like a model under `graph_model`. The
+    options are then those of that function, and the handle is a `GraphedModel`.
 
     A layer's own hooks run outside its graphs, around every replay. Graphs that a layer had before
     are freed, so give all the runs in one call.
@@ -103,7 +148,9 @@ def graph_layers(
     GraphedLayers
         A handle with ``stats``, ``disabled()`` and ``reset()``.
     """
-    from ._frontends.layers import capture_layers
+    from ._frontends.layers import capture_layers, listed
 
+    if run is None and not more_runs:
+        return on_first_use(listed(layers), **options)
     capture = load_graph().make_graphed_callables
-    return GraphedLayers(capture_layers(capture, layers, (run, *more_runs), options))
+    return GraphedLayers(capture_layers(capture, layers, (run, *more_runs), options))  # type: ignore[arg-type]

@@ -1,27 +1,15 @@
-"""Real ranks, which must also tear down. With a GPU they share it over NCCL, and else use gloo."""
+"""Real ranks, which must also tear down."""
 
 import time
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from te_graph_runtime.testing import run_on_ranks
-from tests import cpu_graphs, launches
 from tests.adapters import collectives, data_parallel
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
-
-
-def in_turn(*scenarios):
-    torch.set_num_threads(1)
-    if not torch.cuda.is_available():
-        cpu_graphs.install()
-    launches.install()
-    with launches.counted() as launched:
-        results = [scenario() for scenario in scenarios]
-    assert launched["forward"] and launched["backward"]
-    return results
 
 
 def exits_without_destroying_the_group():
@@ -44,21 +32,21 @@ SCENARIOS = {
 
 @pytest.mark.parametrize("scenarios", SCENARIOS.values(), ids=SCENARIOS)
 def test_two_ranks_equal_eager(scenarios):
-    assert run_on_ranks(in_turn, *scenarios) == [[None] * len(scenarios)] * 2
+    assert on_ranks(*scenarios) == [[None] * len(scenarios)] * 2
 
 
 def test_fsdp_layers_captured_by_hand():
-    assert run_on_ranks(in_turn, data_parallel.fsdp_by_hand, world_size=1) == [[None]]
+    assert on_ranks(data_parallel.fsdp_by_hand, world_size=1) == [[None]]
 
 
 def test_fsdp_over_tensor_parallelism_equals_eager():
     scenario = collectives.fsdp_over_tensor_parallelism
-    assert run_on_ranks(in_turn, scenario, world_size=4) == [[None]] * 4
+    assert on_ranks(scenario, world_size=4) == [[None]] * 4
 
 
 @pytest.mark.te
 def test_fp8_scales_are_reduced_over_the_ranks():
-    first, second = run_on_ranks(in_turn, collectives.amax_reduction)
+    first, second = on_ranks(collectives.amax_reduction)
     assert first == second
 
 

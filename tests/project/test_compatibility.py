@@ -55,6 +55,10 @@ SIGNATURES = {
     "layers.GraphedLayers.disabled": "self",
     "layers.GraphedLayers.reset": "self",
     "layers.graph_layers": "layers, run, *more_runs, **options",
+    "layers.GraphedModel.disabled": "self",
+    "layers.GraphedModel.reset": "self",
+    "model.graph_model": """model, *, memory_budget=None, on_fallback=None, audit=None,
+        direct_param_grads=False, retain_graph_in_backward=False, keep_graph=False""",
     "pipeline.PipelineOrder": "order, layers_per_chunk",
     "pipeline.PipelineOrder.graph_index": "self, chunk, microbatch, layer=0",
     "pipeline.PipelineOrder.passes": "self",
@@ -75,7 +79,8 @@ BASES = {
 HOMES = {
     "description": ["GraphInfo", "describe"],
     "errors": list(BASES),
-    "layers": ["GraphedLayers", "graph_layers"],
+    "layers": ["GraphedLayers", "GraphedModel", "graph_layers"],
+    "model": ["graph_model"],
     "pipeline": ["PipelineOrder", "pipeline_order"],
     "swap": ["replace_in_te"],
 }

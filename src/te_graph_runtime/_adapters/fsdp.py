@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from .._compat import distributed, torch_private
 from .._core import memory
 from .._dispatch import attach
+from .._graphs.shared_buffers import SharedBuffers
 from ..errors import CaptureError
 
 _ALIGNMENT_BYTES = 256
@@ -81,6 +82,25 @@ def staged(seen: Mapping[nn.Module, Sequence[ParameterRef]]) -> Iterator[dict[nn
         module: [ref for ref in found if ref.table[ref.key] is not ref.parameter]
         for module, found in seen.items()
     }
+    with _staged(seen, moving, SharedBuffers()) as stagings:
+        yield stagings
+
+
+def staged_in_forward(
+    module: nn.Module, buffers: SharedBuffers
+) -> contextlib.AbstractContextManager[dict[nn.Module, Staging]]:
+    """Do the same inside a pass, for which FSDP has put a module's parameters in place itself."""
+    managed = filter(torch_private.is_managed_by_fsdp, module.modules())
+    found = parameter_refs(module) if any(True for _ in managed) else []
+    return _staged([module], {module: found}, buffers)
+
+
+@contextlib.contextmanager
+def _staged(
+    seen: Iterable[nn.Module],
+    moving: Mapping[nn.Module, Sequence[ParameterRef]],
+    buffers: SharedBuffers,
+) -> Iterator[dict[nn.Module, Staging]]:
     unique = {
         m: list({id(p): p for _, _, p in found}.values()) for m, found in moving.items() if found
     }
@@ -89,9 +109,8 @@ def staged(seen: Mapping[nn.Module, Sequence[ParameterRef]]) -> Iterator[dict[nn
             _refuse_nested(module)
         if unique:
             size = max(sum(map(_padded_size, parameters)) for parameters in unique.values())
-            buffer = torch.zeros(
-                size, dtype=torch.uint8, device=next(iter(unique.values()))[0].device
-            )
+            device = next(iter(unique.values()))[0].device
+            buffer = buffers.take("staging", torch.zeros(size, dtype=torch.uint8, device=device))
         stagings = {}
         for module, parameters in unique.items():
             stagings[module] = staging = Staging(parameters, buffer)

@@ -29,6 +29,8 @@ class _Cache(enum.Enum):
 class _CacheRecorder:
     """An empty cache hands back what it is given, so only the updates need to leave the graph."""
 
+    __slots__ = ("updates",)  # So a forward that returns it is refused.
+
     def __init__(self) -> None:
         self.updates: list[Any] = []
 
@@ -50,6 +52,11 @@ class LayerAdapter:
         self._checkpoint = vars(layer).get(CHECKPOINT_FUNCTION) if is_checkpointed else None
         self._has_met_a_cache = False
 
+    @property
+    def is_one_layer(self) -> bool:
+        """Whether the module fills one place of a KV cache."""
+        return len(self._indices) == 1
+
     def attributes(self) -> dict[str, Any]:
         """Return what keeps the layer from checkpointing around its graph. That would save no
         memory, since a graph keeps its activations; the checkpoint goes inside instead."""
@@ -62,10 +69,9 @@ class LayerAdapter:
 
         @functools.wraps(self._forward, updated=())
         def adapted(*args: Any, **kwargs: Any) -> Any:
-            if any(value is _Cache.EMPTY for value in (*args, *kwargs.values())):
-                recorder = _CacheRecorder()
-                args, kwargs = _swapped(args, kwargs, _Cache.EMPTY, recorder)
-                return self._forward(*args, **kwargs), recorder.updates
+            args, kwargs, updates = recording_cache_updates(args, kwargs)
+            if updates is not None:
+                return self._forward(*args, **kwargs), updates
             if self._checkpoint and self._layer.training and self._layer.gradient_checkpointing:
                 return self._checkpoint(functools.partial(self._forward, **kwargs), *args)
             return self._forward(*args, **kwargs)
@@ -121,6 +127,23 @@ class _CacheFilling(GraphedCallable):
         for update_args, update_kwargs in result[1]:
             cache.update(*update_args, **update_kwargs)
         return result[0]
+
+
+def recording_cache_updates(
+    args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any], list[Any] | None]:
+    """For a call whose cache was taken out, return it with a recorder and that one's list."""
+    if not any(value is _Cache.EMPTY for value in (*args, *kwargs.values())):
+        return tuple(args), kwargs, None
+    recorder = _CacheRecorder()
+    return *_swapped(args, kwargs, _Cache.EMPTY, recorder), recorder.updates
+
+
+def with_cache(
+    args: Sequence[Any], kwargs: dict[str, Any], cache: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Undo `LayerAdapter.without_cache`."""
+    return _swapped(args, kwargs, _Cache.EMPTY, cache)
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

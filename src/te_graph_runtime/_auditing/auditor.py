@@ -41,6 +41,11 @@ class Auditor:
         self._due = next_audit(self._due)
         return True
 
+    def hurry(self) -> None:
+        """Audit the next call, and go on at the short intervals of a new graph."""
+        if self._calls:
+            self._calls, self._due = 3, 4
+
     def needs_a_real_call(self) -> bool:
         record = self._record
         is_first = self._calls == 1 and not record.has_collectives

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import traceback
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from .._compat import modes
 from ..errors import PACKAGE
 
 _LIBRARIES = (PACKAGE, "torch", "transformer_engine", "contextlib")
+_OWN_MESSAGE = "_own_message"
 _WAITS = (
     "A captured pass cannot wait for the GPU: move .item(), .cpu(), printing and data-dependent"
     " shapes out of the module."
@@ -34,18 +36,37 @@ def located(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        lines = [
-            f" at {frame.f_code.co_filename}:{line}"
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES
-            and not frame.f_code.co_name.startswith("__torch_")
-        ]
         if not error.args or isinstance(error.args[0], str):
             message = error.args[0] if error.args else type(error).__name__
             hint = next((f" {text}" for words, text in _HINTS.items() if words in message), "")
             frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
             if any(frame.f_globals.get("__name__") == modes.CUDAGRAPH_TREES for frame in frames):
                 hint = f" {OWN_GRAPHS}"
-            place = f"The {what} of {name} failed{lines[-1] if lines else ''}."
+            place = f"The {what} of {name} failed{_users_line(error)}."
+            vars(error)[_OWN_MESSAGE] = message
             error.args = (f"{place}{hint} {message}", *error.args[1:])
         raise
+
+
+def has_waited(error: Exception) -> bool:
+    """Say whether a capture failed because the pass waited for the GPU."""
+    return any(words in str(error) for words, hint in _HINTS.items() if hint is _WAITS)
+
+
+def summary(error: Exception) -> str:
+    """Say in one line, to follow a module's name, why its capture failed."""
+    if has_waited(error):
+        return f"waits for the GPU, as .item() or a data-dependent shape does,{_users_line(error)}"
+    message = vars(error).get(_OWN_MESSAGE, str(error))
+    reason = re.split(r"\.\s|\n|\.$", message)[0] or type(error).__name__
+    return f"cannot be captured{_users_line(error)} ({reason})"
+
+
+def _users_line(error: Exception) -> str:
+    lines = [
+        f" at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES
+        and not frame.f_code.co_name.startswith("__torch_")
+    ]
+    return lines[-1] if lines else ""

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
+from .._compat import transformers
+
 
 @contextlib.contextmanager
 def capture_environment(device: int | None, records_grad: bool) -> Iterator[None]:
@@ -18,7 +20,7 @@ def capture_environment(device: int | None, records_grad: bool) -> Iterator[None
         stack.enter_context(torch.set_grad_enabled(records_grad))
         # Handing each layer's backward to autograd's thread would take a third of the time.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(
-            torch.autograd.set_detect_anomaly(False)
-        )  # Its checks wait for the GPU.
+        # Its checks wait for the GPU.
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(transformers.as_if_capturing())
         yield

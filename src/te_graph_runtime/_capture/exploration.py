@@ -24,7 +24,7 @@ from .._tracing.attribute_state import AttributeState
 from .._tracing.memory_trace import Draw
 from ..errors import CaptureError, Mismatch
 from . import side_effects
-from .findings import WarmupFindings
+from .findings import WarmupFindings, leaves_behind
 from .state_restorer import StateRestorer
 from .traced_pass import TracedPass
 
@@ -114,11 +114,18 @@ class Exploration:
         _refuse_changed_arguments(findings, inputs, args, kwargs)
         self._note_writes(traced, samples, inputs)
         stored = [change.value for change in traced.changes]
-        for tensor in trees.all_tensors((result, stored)):
+        handed_out = {id(tensor): tensor for tensor in trees.all_tensors((result, stored))}
+        for tensor in handed_out.values():
             traced.memory.hand_out(tensor)
         if not is_other:
             side_effects.refuse_history(traced)
-            findings.find_foreign(inputs, trees.flatten(result)[0], since)
+            # Nobody can read the gradient of a leaf that the forward makes and keeps to itself.
+            leaves = [
+                leaf
+                for leaf in leaves_behind(trees.flatten(result)[0], since)
+                if id(leaf) in handed_out or not traced.memory.has_made(leaf)
+            ]
+            findings.note_leaves(inputs, leaves)
             self._restorer.shield_leaves(findings.foreign)
         return traced
 

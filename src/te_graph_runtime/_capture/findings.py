@@ -92,10 +92,10 @@ class WarmupFindings:
     def read_leaves(self) -> None:
         self.leaves = [t for t in (*self.module.parameters(), *self.foreign) if t.requires_grad]
 
-    def find_foreign(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], since: int) -> None:
+    def note_leaves(self, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
         self.read_leaves()
         known = set(map(id, (*inputs, *self.leaves)))
-        self.foreign += [leaf for leaf in leaves_behind(outputs, since) if id(leaf) not in known]
+        self.foreign += [leaf for leaf in leaves if id(leaf) not in known]
         self.read_leaves()
 
 

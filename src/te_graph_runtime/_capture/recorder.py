@@ -301,6 +301,8 @@ def _refuse_opaque_outputs(template: trees.Template, findings: WarmupFindings) -
     passed_in = {id(constant.value) for constant in findings.signature.objects}
     for leaf in template.leaves():
         if isinstance(leaf, trees.Constant) and leaf.is_opaque and id(leaf.value) not in passed_in:
+            if isinstance(leaf.value, type):
+                continue
             raise CaptureError(
                 f"Its `{leaf.path}` is a {type(leaf.value).__name__}, which a replay cannot"
                 " rebuild. Return tensors and constants in tuples, lists, dicts or dataclasses."

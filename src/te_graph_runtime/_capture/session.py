@@ -188,6 +188,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         result = self.plan.call(module, *args, **kwargs)
+        torch.clear_autocast_cache()  # The module may turn it on. No pass may use another's casts.
         for tensor in trees.all_tensors(result):
             distributed.completed(tensor)
         return result

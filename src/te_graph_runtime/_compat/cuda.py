@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import time
 import warnings
 import weakref
 from collections import Counter
@@ -131,6 +132,31 @@ def pool_sizes() -> Counter[Any]:
     for segment in torch.cuda.memory_snapshot() if torch.cuda.is_available() else ():
         sizes[tuple(segment["segment_pool_id"])] += segment["total_size"]
     return sizes
+
+
+def allocated_bytes() -> int:
+    return torch.cuda.memory_allocated()
+
+
+def free_bytes() -> int:
+    """Return the memory that no tensor uses, whether the driver or the allocator has it."""
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - allocated_bytes()
+
+
+class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
+    """Times a block on an idle GPU: `seconds` in all, and `host_seconds` until it has returned."""
+
+    seconds = host_seconds = 0.0
+
+    def __enter__(self) -> Stopwatch:
+        torch.cuda.current_stream().synchronize()
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.host_seconds = time.perf_counter() - self._start
+        torch.cuda.current_stream().synchronize()
+        self.seconds = time.perf_counter() - self._start
 
 
 @functools.cache

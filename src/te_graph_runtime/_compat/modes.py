@@ -112,6 +112,16 @@ def is_compile_wrapper(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper"
 
 
+def is_compiled(module: Any) -> bool:
+    """Say whether ``torch.compile`` has wrapped a module, or its ``compile()`` was called."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def is_intercepted() -> bool:
+    """Say whether a dispatch mode, such as a FLOP counter, wants to see each operator."""
+    return bool(_C._len_torch_dispatch_stack())
+
+
 def compiles_to_cuda_graphs(module: Any) -> bool:
     """Say whether a module was compiled with a mode, such as reduce-overhead, that has graphs."""
     calls = (vars(module).get(name) for name in ("forward", "_compiled_call_impl"))

@@ -137,8 +137,13 @@ def direct_node_type(function: type[torch.autograd.Function]) -> type:
     return node  # type: ignore[no-any-return]
 
 
-def in_ddp_forward() -> bool:
-    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """Return the DDP module whose forward is running."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
 def checkpoint_frame(pack_hook: Any) -> tuple[Any, bool] | None:

@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Collection, Iterator
 from typing import Any
 
 #: The attribute through which a layer calls ``torch.utils.checkpoint``.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+_IS_CAPTURING = "is_cuda_stream_capturing"
 
 
-def is_collecting_hook(hook: Any) -> bool:
-    """Say whether this is the hook by which a model collects outputs, when asked for them."""
-    return getattr(hook, "__name__", "") == "output_capturing_hook"
+def output_collected_by(hook: Any) -> str | None:
+    """If this is a hook by which a model collects an output when asked to, return its name."""
+    if getattr(hook, "__name__", "") != "output_capturing_hook":
+        return None
+    return str(hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents)
 
 
-def collected_outputs() -> list[str]:
-    """Return what those hooks are collecting from inside the layers right now."""
+def only_requires_grad(hook: Any) -> bool:
+    """Say whether this is the hook that makes embeddings need a gradient, here or in PEFT."""
+    return getattr(hook, "__name__", "").startswith("make_inputs_require_grad") and (
+        hook.__module__.startswith(("transformers.", "peft."))
+    )
+
+
+def being_collected(outputs: Collection[str]) -> list[str]:
+    """Return those of these outputs that a model around the present call is collecting."""
     capturing = sys.modules.get("transformers.utils.output_capturing")
     wanted = capturing and capturing._active_collector.get()
-    return [name for name in wanted or () if "hidden_states" not in name]
+    return [name for name in wanted or () if name in outputs]
+
+
+@contextlib.contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """Have models take the path that they take in a capture. Otherwise they read the padding mask
+    on the host to choose an attention kernel, and another kernel drops out other elements."""
+    names = vars(sys.modules.get("transformers.utils.import_utils", contextlib))
+    if (own := names.get(_IS_CAPTURING)) is None:
+        yield
+        return
+    names[_IS_CAPTURING] = _yes
+    try:
+        yield
+    finally:
+        names[_IS_CAPTURING] = own
+
+
+def _yes() -> bool:
+    return True

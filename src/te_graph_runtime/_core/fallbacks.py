@@ -57,6 +57,25 @@ FOR_RUNS: Advice = {
     Cause.NO_GRAPH: "Call graph_layers with the model in the mode in which it runs",
     Cause.AUTOCAST: "Give graph_layers a run under these settings",
 }
+FOR_MODELS: Advice = {
+    **FOR_SAMPLES,
+    None: "Keep that the same from call to call",
+    Cause.WARMUP: "Pad to fewer shapes, as a collator does with pad_to_multiple_of",
+    Cause.CAPTURE_TIME: "Pad to fewer shapes, as a collator does with pad_to_multiple_of",
+    Cause.UNCAPTURABLE: "Move that out of the forward, or into a small module of its own",
+    Cause.STRUCTURE: "Pass tensors in tuples, lists or dicts; for a KV cache, use_cache=False",
+    Cause.CONSTANT: "Pass it as a tensor on the GPU",
+    Cause.HOOK: "A larger part is graphed once that hook is gone",
+    Cause.MEMORY: "Raise memory_budget, or pad to fewer shapes",
+    Cause.COLLECTIVE: "To graph collectives too, give graph_layers a run on every rank",
+    Cause.TRANSFORM: "Calls outside that context replay",
+    **dict.fromkeys((Cause.NO_GAIN, Cause.OVERLAP), "Nothing needs to change"),
+    **dict.fromkeys(
+        (Cause.PARAMETER, Cause.BUFFER, Cause.ATTRIBUTE, Cause.TENSOR, Cause.AUDIT),
+        "Keep what changes in a GPU tensor that you update in place",
+    ),
+    **dict.fromkeys((Cause.SUBMODULE, Cause.MODE), "Keep that the same from call to call"),
+}
 
 
 @dataclass
@@ -82,6 +101,10 @@ class Stats:
     def share_replayed(self) -> float:
         """The part of all calls that replayed, from 0 to 1."""
         return self.replays / (self.replays + self.eager.total() or 1)
+
+    def __add__(self, other: Stats) -> Stats:
+        fallbacks = self.fallbacks + other.fallbacks
+        return Stats(self.replays + other.replays, fallbacks, self.eager + other.eager)
 
     def __str__(self) -> str:
         calls = self.replays + self.eager.total()
@@ -130,6 +153,8 @@ class Reporter:
         logger.info("%s: %s.", name, mismatch)
         return FallbackError(self._message(name, mismatch, why_not_eager))
 
+    def advice_for(self, cause: Cause) -> str:
+        return self._advice.get(cause, self._advice[None])
+
     def _message(self, name: str, mismatch: Mismatch, outcome: str) -> str:
-        advice = self._advice.get(mismatch.cause, self._advice[None])
-        return f"{name}: {mismatch}. {outcome}. {advice}."
+        return f"{name}: {mismatch}. {outcome}. {self.advice_for(mismatch.cause)}."

@@ -34,7 +34,7 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", Policy.chosen(self.on_fallback))
-        object.__setattr__(self, "audits", _audits(self.audit))
+        object.__setattr__(self, "audits", is_audited(self.audit))
         if self.capture_error_mode not in ERROR_MODES:
             raise ValueError(
                 f"capture_error_mode must be one of {ERROR_MODES}, not {self.capture_error_mode!r}."
@@ -46,7 +46,8 @@ class Options:
             )
 
 
-def _audits(argument: bool | None) -> bool:
+def is_audited(argument: bool | None, by_default: bool = False) -> bool:
+    """Return what the argument says or, without one, the environment."""
     if argument is not None:
         if not isinstance(argument, bool):
             raise TypeError(f"audit must be True, False or None, not {argument!r}.")
@@ -54,4 +55,4 @@ def _audits(argument: bool | None) -> bool:
     value = os.environ.get(AUDIT_VARIABLE, "")
     if value.strip().lower() not in _ON + _OFF:
         raise ValueError(f"{AUDIT_VARIABLE} must be 1 or 0, not {value!r}.")
-    return value.strip().lower() in _ON
+    return value.strip().lower() in _ON if value.strip() else by_default

@@ -145,6 +145,28 @@ def all_tensors(value: Any) -> Iterator[Tensor]:
             yield from all_tensors(child)
 
 
+def is_container(value: Any) -> bool:
+    return _split(value) is not None
+
+
+def opaque_objects(value: Any) -> Iterator[Any]:
+    """Yield what is neither a tensor, a plain value nor a container in a nested value."""
+    if (parts := _split(value)) is not None:
+        for child in parts[1]:
+            yield from opaque_objects(child)
+    elif not isinstance(value, (Tensor, *VALUE_TYPES)):
+        yield value
+
+
+def replaced(value: Any, replacement: Callable[[Any], Any]) -> Any:
+    """Rebuild a nested value. `replacement` returns NotImplemented for a part that is to stay."""
+    if (new := replacement(value)) is not NotImplemented:
+        return new
+    if (parts := _split(value)) is None:
+        return value
+    return _joiner(value, parts[0])([replaced(child, replacement) for child in parts[1]])
+
+
 def is_equal(captured: Any, value: Any) -> bool:
     if type(captured) is not type(value):
         return False

@@ -35,18 +35,24 @@ def install(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> Any:
     if (earlier := attributes.get(ATTACHMENT)) and graphed.replays:
         inherit_graphs(graphed, earlier.graphed, training=not module.training)
     remove(module)
-    ours = {"forward": graphed, "backward_dw": graphed.backward_dw, **extra}
     # A module's own `reset` or `stats` stays; ours are then only on `module.forward`.
-    ours |= {
-        name: getattr(graphed, name) for name in ("reset", "stats") if not hasattr(module, name)
-    }
+    lasting = {n: getattr(graphed, n) for n in ("reset", "stats") if not hasattr(module, n)}
+    replaced = install_forward(graphed, {"backward_dw": graphed.backward_dw, **lasting, **extra})
+    graphed.uninstall = functools.partial(_revert_ours, attributes, replaced, ["forward", *extra])
+    return module
+
+
+def install_forward(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Give a module the callable as its forward, and `extra`. Return what they have replaced."""
+    module, attributes = graphed.module, vars(graphed.module)
+    ours = {"forward": graphed, **extra}
     # Copying and pickling look this up on the instance, and so make a plain eager module.
     ours["__getstate__"] = functools.partial(_eager_state, module)
     ours[torch_private.REPLICATE] = functools.partial(_eager_replica, graphed)
     replaced = _replace(attributes, ours)
     attributes[ATTACHMENT] = _Attachment(graphed, replaced)
-    graphed.uninstall = functools.partial(_revert, attributes, replaced, ["forward", *extra])
-    return module
+    graphed.uninstall = functools.partial(_revert_all, attributes)
+    return replaced
 
 
 def remove(module: nn.Module) -> None:
@@ -89,9 +95,18 @@ def _revert(attributes: dict[str, Any], replaced: dict[str, Any], names: Iterabl
             attributes[name] = value
 
 
+def _revert_ours(
+    attributes: dict[str, Any], replaced: dict[str, Any], names: Iterable[str]
+) -> None:
+    """A forward that another library has wrapped around ours, as Accelerate does, must stay."""
+    if "forward" in replaced and not isinstance(attributes.get("forward"), GraphedCallable):
+        replaced["forward"] = attributes.get("forward", _NOTHING)
+    _revert(attributes, replaced, names)
+
+
 def _revert_all(attributes: dict[str, Any]) -> None:
     if attachment := attributes.pop(ATTACHMENT, None):
-        _revert(attributes, dict(attachment.replaced), attachment.replaced)
+        _revert_ours(attributes, dict(attachment.replaced), attachment.replaced)
 
 
 def _eager_state(module: nn.Module) -> Any:

@@ -40,8 +40,11 @@ class Dispatcher:
         if by_shapes:
             # With no graph of these shapes, any one will say what differs.
             candidates = by_shapes.get(shape_key(args, kwargs)) or candidates[-1:]
-        mismatch = None
+        mismatch: Mismatch | None = None
         for replay in candidates:
+            if mismatch is not None and mismatch.cause is Cause.ORDER:  # As in a loop over a cell.
+                if replay.windows.blocker(replay.windows.endangered(replay.capture_index)):
+                    continue
             tolerated: list[Mismatch] = []
             found = replay.guard.check(args, kwargs, grad, tolerated)
             if type(found) is not Mismatch:
@@ -65,6 +68,13 @@ class Dispatcher:
         """Take over another dispatcher's graphs of one mode."""
         self._set([*self.replays, *other._by_mode[training][0]])
         other._set(other._by_mode[not training][0])
+
+    def add(self, replay: ForwardReplay) -> None:
+        self._set([*self.replays, replay])
+
+    def discard(self, replay: ForwardReplay) -> None:
+        replay.release()
+        self._set([each for each in self.replays if each is not replay])
 
     def release(self) -> None:
         for replay in self.replays:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .._auditing.auditor import Auditor
-from .._compat import cuda, modes, te, torch_private
+from .._compat import cuda, modes, te, torch_private, transformers
 from .._core.attachment import GraphedForward
 from .._core.fallbacks import Reporter, Stats
 from .._core.signature import Parameters
@@ -73,6 +73,8 @@ class GraphedCallable(GraphedForward):
         self.original: Callable[..., Any] = (
             forward.original if isinstance(forward, GraphedCallable) else forward
         )
+        #: The forward that the graphs repeat.
+        self.captured = self.original
         self.__wrapped__ = self.original  # Frameworks read the forward's signature.
         self.__name__ = getattr(self.original, "__name__", "forward")
         #: Undoes whatever put this callable in the module's place.
@@ -88,14 +90,13 @@ class GraphedCallable(GraphedForward):
         if _is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         grad = _is_grad_enabled()
-        region = checkpoint.current() if grad else None
+        region = checkpoint.current(self) if grad else None
         # The default stream, which is 0, is never captured.
         stream = cuda.raw_stream(self.replays[0].device) if self.replays else 0
         selection: Selection | Mismatch | None
         if region is not None and region.is_recomputation:
             if (selection := self._select_again(region, args, kwargs)) is None:
-                self.stats.eager[Cause.RECOMPUTATION] += 1
-                return self.original(*args, **self._parameters.for_eager(kwargs))
+                return self._recompute(args, kwargs)
         elif (stream and cuda.is_capturing()) or te.is_capturing():
             cause = Cause.OUTER_CAPTURE if cuda.is_capturing() and not te.is_capturing() else None
             return self._eager(cause, region, args, kwargs)
@@ -107,14 +108,10 @@ class GraphedCallable(GraphedForward):
                 if (auditor := self._auditors.get(selection[0])) and auditor.is_due():
                     if region is None and auditor.needs_a_real_call():
                         return self._audited_call(auditor, region, args, kwargs)
-                    call = args, self._parameters.for_eager(kwargs)
-                    selection = (
-                        auditor.compare(self.original, call, selection[1], kwargs) or selection
-                    )
+                    call = self.captured, (args, self._parameters.for_eager(kwargs))
+                    selection = auditor.compare(*call, selection[1], kwargs) or selection
         if not isinstance(selection, tuple):
-            mismatch = selection if self.replays else self._obstacle
-            cause = self.eager_calls.admit(mismatch, self.module.training)
-            return self._eager(cause, region, args, kwargs)
+            return self._miss(selection, region, args, kwargs)
         replay, tensors, tolerated = selection
         for problem in tolerated:
             self.eager_calls.report(problem, "It replays all the same, as `_order` has always done")
@@ -155,8 +152,33 @@ class GraphedCallable(GraphedForward):
         finally:
             self._is_disabled = was_disabled
 
+    def _add(self, record: CapturedLayer) -> ForwardReplay:
+        """Take one more graph."""
+        self.dispatcher.add(replay := ForwardReplay(record))
+        if record.options.audits:
+            self._auditors[replay] = Auditor(replay)
+        return replay
+
+    def _discard(self, replay: ForwardReplay) -> None:
+        """Free one graph."""
+        self.dispatcher.discard(replay)
+        self._auditors.pop(replay, None)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         return copy.deepcopy(self.original, memo)
+
+    @functools.cached_property
+    def __func__(self) -> Callable[..., Any]:
+        """What a bound method has. Accelerate wraps it, and a copy of the module calls that too."""
+        function = self.original.__func__  # type: ignore[attr-defined]
+
+        @functools.wraps(function)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self.module:
+                return self(*args, **kwargs)
+            return function(module, *args, **kwargs)
+
+        return forward
 
     def __repr__(self) -> str:
         return f"<graphed {self.name}: {len(self.replays)} graph(s), {self.stats}>"
@@ -168,6 +190,25 @@ class GraphedCallable(GraphedForward):
     def _follow_collectives(self) -> None:
         if (groups := self.eager_calls.process_groups) is not None:
             ranks.reset_with(groups, self)
+
+    def _miss(
+        self,
+        mismatch: Mismatch | None,
+        region: checkpoint.Region | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Serve a call that no graph may serve."""
+        mismatch = mismatch if self.replays else self._obstacle
+        cause = self.eager_calls.admit(mismatch, self.module.training)
+        return self._eager(cause, region, args, kwargs)
+
+    def _recompute(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.stats.eager[Cause.RECOMPUTATION] += 1
+        return self._run(self.original, args, kwargs)
+
+    def _run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return forward(*args, **self._parameters.for_eager(kwargs))
 
     def _eager(
         self,
@@ -184,7 +225,9 @@ class GraphedCallable(GraphedForward):
         checkpoint.note_eager(self, region)
         if region is None and torch_private.saved_tensor_hooks(False) is not None:
             self._ran_eagerly_under_hooks = True
-        return self.original(*args, **self._parameters.for_eager(kwargs))
+        return self._run(
+            self.captured if cause is Cause.AUDIT_CALL else self.original, args, kwargs
+        )
 
     def _audited_call(
         self,
@@ -197,11 +240,15 @@ class GraphedCallable(GraphedForward):
             for child in self.module.modules():  # The capture saw their operators too.
                 if isinstance(inner := vars(child).get("forward"), GraphedCallable):
                     stack.enter_context(inner.disabled())
+            stack.enter_context(transformers.as_if_capturing())
             run = functools.partial(self._eager, Cause.AUDIT_CALL, region, args, kwargs)
             result, mismatch = auditor.watch(run)
         if mismatch is not None:
-            self.eager_calls.report(mismatch)
+            self._report_audit(mismatch)
         return result
+
+    def _report_audit(self, finding: Mismatch) -> None:
+        self.eager_calls.report(finding)
 
     def _select_again(
         self, region: checkpoint.Region, args: Sequence[Any], kwargs: dict[str, Any]

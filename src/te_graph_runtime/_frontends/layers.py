@@ -138,10 +138,19 @@ class _Collector(Frontend):
             self._driver(modules, args, sample_kwargs=kwargs, _frontend=self, **options)
 
 
-def _checked(given: Any, runs: Sequence[Any], options: dict[str, Any]) -> list[nn.Module]:
+def listed(given: Any) -> list[nn.Module]:
+    """Return the user's layers as a list, or say what is wrong with them."""
     layers = list(given) if isinstance(given, Iterable) else [given]
     if not layers or not all(isinstance(layer, nn.Module) for layer in layers):
         raise TypeError("`layers` must be one or more nn.Modules, such as model.model.layers.")
+    inner = {child for layer in layers for child in layer.modules() if child is not layer}
+    if len(set(layers)) < len(layers) or not inner.isdisjoint(layers):
+        raise ValueError("List each layer once, and none that is part of another.")
+    return layers
+
+
+def _checked(given: Any, runs: Sequence[Any], options: dict[str, Any]) -> list[nn.Module]:
+    layers = listed(given)
     if not all(map(callable, runs)):
         raise TypeError("Each run must be a function, as in `lambda: model(**batch)`.")
     for name in filter(options.__contains__, _WORKED_OUT):
@@ -149,9 +158,6 @@ def _checked(given: Any, runs: Sequence[Any], options: dict[str, Any]) -> list[n
     for name in _PER_MODULE:
         if isinstance(options.get(name), (list, tuple)) and len(options[name]) != len(layers):
             raise ValueError(f"`{name}` must have one entry for each of the {len(layers)} layers.")
-    inner = {child for layer in layers for child in layer.modules() if child is not layer}
-    if len(set(layers)) < len(layers) or not inner.isdisjoint(layers):
-        raise ValueError("List each layer once, and none that is part of another.")
     return layers
 
 

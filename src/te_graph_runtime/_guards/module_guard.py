@@ -24,7 +24,7 @@ class ModuleGuard:
     def __init__(self, snapshot: ModuleSnapshot) -> None:
         self.snapshot = snapshot
         self._hooks_registered = -1 if snapshot.hooks else None
-        self._has_collectors = False
+        self._collectable: frozenset[str] = frozenset()
         self._epoch: object = None
         self._index()
 
@@ -44,8 +44,8 @@ class ModuleGuard:
                 if mismatch := self.snapshot.changed_hooks():
                     return mismatch
                 self._hooks_registered = registered
-                self._has_collectors = self.snapshot.has_collectors
-            if self._has_collectors and (wanted := transformers.collected_outputs()):
+                self._collectable = self.snapshot.collectable
+            if self._collectable and (wanted := transformers.being_collected(self._collectable)):
                 return Mismatch(Cause.HOOK, f"transformers collects {wanted} with hooks inside it")
         return None
 

@@ -30,8 +30,8 @@ class ModuleSnapshot:
         self.loose = source.loose_tensors(leaves)
         self.hooks = [(name, table, dict(table)) for name, table in source.hooks()]
         self._kept, self.busy_tables = source.kept, source.busy_tables
-        #: Whether transformers has hooks inside the module, as of the last `changed_hooks`.
-        self.has_collectors = False
+        #: What transformers' hooks inside the module can collect, as of the last `changed_hooks`.
+        self.collectable: frozenset[str] = frozenset()
 
     def changed(self) -> Mismatch | None:
         for dependency in self.dependencies:
@@ -49,8 +49,8 @@ class ModuleSnapshot:
     def changed_hooks(self) -> Mismatch | None:
         for name, table, known in self.hooks:
             for number, hook in table.items():
-                if transformers.is_collecting_hook(hook):
-                    self.has_collectors = True
+                if output := transformers.output_collected_by(hook):
+                    self.collectable |= {output}
                 elif number not in known and not _is_ours(hook):
                     return _hooks_changed(name)
         return None

@@ -17,9 +17,10 @@ from .context import ReplayContext, ReplayHandle
 #: The graph that a call replayed, or None if it ran eagerly, and its context if it had a node.
 _Route = tuple[ReplayHandle | None, "weakref.ref[ReplayContext] | None"]
 
-# Keyed by torch's record of a non-reentrant checkpoint, and by the hook of one recomputation.
-_routes: weakref.WeakKeyDictionary[Any, list[_Route]] = weakref.WeakKeyDictionary()
-_cursors: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# Keyed by torch's record of a non-reentrant checkpoint, and by the hook of one recomputation. Then
+# by a callable's id, since others may come and go between the two runs.
+_routes: weakref.WeakKeyDictionary[Any, dict[int, list[_Route]]] = weakref.WeakKeyDictionary()
+_cursors: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
 # Keyed by the node of a reentrant checkpoint: the ids of the callables that ran eagerly in it.
 _eager_in: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
@@ -38,8 +39,8 @@ class FirstRun(Region):
 
     is_recomputation = False
 
-    def __init__(self, frame: Any) -> None:
-        self._routes = _routes.setdefault(frame, [])
+    def __init__(self, graphed: object, frame: Any) -> None:
+        self._routes = _routes.setdefault(frame, {}).setdefault(id(graphed), [])
 
     def note(self, handle: ReplayHandle | None, call: ReplayContext | None) -> None:
         self._routes.append((handle, weakref.ref(call) if call else None))
@@ -48,10 +49,10 @@ class FirstRun(Region):
 class Recomputation(Region):
     """The second run of a non-reentrant checkpoint. It only refills the first run's buffers."""
 
-    def __init__(self, frame: Any, hook: Any) -> None:
-        position = _cursors.get(hook, 0)
-        _cursors[hook] = position + 1
-        routes = _routes.get(frame, [])
+    def __init__(self, graphed: object, frame: Any, hook: Any) -> None:
+        cursors = _cursors.setdefault(hook, {})
+        position = cursors[id(graphed)] = cursors.get(id(graphed), -1) + 1
+        routes = _routes.get(frame, {}).get(id(graphed), [])
         self.handle, self._first = routes[position] if position < len(routes) else (None, None)
 
     def note(self, handle: ReplayHandle | None, call: ReplayContext | None) -> None:
@@ -73,13 +74,21 @@ class Reentrant(Region):
         return is_function and id(graphed) in _eager_in.get(node, ())
 
 
-def current() -> Region | None:
+def current(graphed: object) -> Region | None:
     """Return the checkpoint that a call with gradients enabled is in."""
     hooks = torch_private.saved_tensor_hooks(False)
     if hooks is not None and (found := torch_private.checkpoint_frame(hooks[0])) is not None:
         frame, is_recomputing = found
-        return Recomputation(frame, hooks[0]) if is_recomputing else FirstRun(frame)
+        if is_recomputing:
+            return Recomputation(graphed, frame, hooks[0])
+        return FirstRun(graphed, frame)
     return None if torch_private.backward_id() == -1 else Reentrant(hooks is not None)
+
+
+def is_under_other_hooks() -> bool:
+    """Say whether saved tensors go to hooks, such as offloading's, but no checkpoint's."""
+    hooks = torch_private.saved_tensor_hooks(False)
+    return hooks is not None and torch_private.checkpoint_frame(hooks[0]) is None
 
 
 def note_eager(graphed: object, region: Region | None) -> None:

@@ -120,7 +120,7 @@ class DirectGradients(HookWatch):
     def needs_no_edges(self) -> bool:
         """Say whether nothing that can be seen is waiting for these gradients in autograd."""
         # DDP's hooks are invisible from Python, and a recomputation runs outside its forward.
-        self._seen_ddp = self._seen_ddp or torch_private.in_ddp_forward()
+        self._seen_ddp = self._seen_ddp or torch_private.running_ddp() is not None
         return not self._seen_ddp and self.sees_no_hooks()
 
     def accumulate(self, unused: Collection[int]) -> bool:

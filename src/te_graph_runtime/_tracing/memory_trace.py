@@ -65,6 +65,9 @@ class MemoryTrace(modes.DispatchMode):
                 self.made |= memory.storages_of(tensors_in([result])) - inputs
         return result
 
+    def has_made(self, tensor: Tensor) -> bool:
+        return all(part.untyped_storage() in self.made for part in memory.parts(tensor))
+
     def expose(self, tensor: Tensor) -> None:
         """Note that the pass has taken a tensor's address."""
         with modes.untraced():

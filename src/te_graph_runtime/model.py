@@ -1,0 +1,66 @@
+"""Graph a model as its real calls come."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .layers import GraphedModel, on_first_use
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def graph_model(
+    model: nn.Module,
+    *,
+    memory_budget: int | None = None,
+    on_fallback: str | None = None,
+    audit: bool | None = None,
+    direct_param_grads: bool = False,
+    retain_graph_in_backward: bool = False,
+    keep_graph: bool = False,
+) -> GraphedModel:
+    """Have a model capture CUDA graphs for the calls that training makes of it.
+
+    Call it anywhere before training, and change nothing else. The first calls of each kind run
+    eagerly, and a kind that recurs is captured. The whole model becomes one graph where it can.
+    Otherwise the largest modules around what cannot be captured do. See ``docs/graph_model.md``.
+
+    Parameters
+    ----------
+    model
+        The model, on any device and in any mode. Graphs that it had before are freed.
+    memory_budget
+        The most bytes that the graphs may hold. None means half of the memory that is free at the
+        first capture.
+    on_fallback
+        ``"warn"``, ``"error"`` or ``"silent"``: what to do when a part turns out not to be
+        capturable. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
+    audit
+        Whether to check replays against eager calls from time to time. None means
+        ``TE_GRAPH_RUNTIME_AUDIT``, or else True.
+    direct_param_grads
+        As for `make_graphed_callables`.
+    retain_graph_in_backward
+        Whether one forward may have several backwards.
+    keep_graph
+        Whether to keep the graphs' nodes, for `describe`.
+
+    Returns
+    -------
+    GraphedModel
+        A handle with ``stats``, ``disabled()`` and ``reset()``. Print it for a report.
+    """
+    from torch import nn
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be an nn.Module, but got a {type(model).__name__}.")
+    return on_first_use(
+        [model],
+        memory_budget=memory_budget,
+        on_fallback=on_fallback,
+        audit=audit,
+        direct_param_grads=direct_param_grads,
+        retain_graph_in_backward=retain_graph_in_backward,
+        keep_graph=keep_graph,
+    )

@@ -1,0 +1,1 @@
+"""graph_model, and graph_layers with no run."""

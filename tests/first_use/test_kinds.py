@@ -1,0 +1,184 @@
+"""Kinds of call are captured as they recur, and their graphs go when they are of no more use."""
+
+import copy
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from te_graph_runtime import FallbackWarning, graph_layers, graph_model
+from te_graph_runtime._first_use import learner, recurrence
+from tests.support import DEVICE, WIDTH, close, randn
+from tests.training import Layer, Net, graph_count, graphed_units, one_call, train, trained
+
+
+def test_the_third_call_replays_and_warm_up_is_no_fallback():
+    handle = trained(Net(), steps=3, on_fallback="error")
+    assert (handle.stats.replays, handle.stats.eager) == (1, {"warmup": 2})
+    assert not handle.stats.fallbacks and graphed_units(handle) == [""]
+
+
+def test_each_shape_gets_a_graph_in_one_pool_whatever_their_order():
+    def loss_of(model, step):
+        return model(randn((3, 9, 5)[step % 3], WIDTH)).square().mean()
+
+    handle = trained(Net(), loss_of, 18)
+    (unit,) = handle
+    assert len(unit.replays) == 3 and len({r.record.forward.pool for r in unit.replays}) == 1
+
+
+def evaluating(model, step):
+    model.train(step % 2 == 0)
+    with torch.set_grad_enabled(model.training):
+        return one_call(model, step)
+
+
+def in_inference_mode_first(model, step):
+    with torch.inference_mode(step < 8):
+        return one_call(model.eval(), step)
+
+
+def under_autocast(model, step):
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=step % 2 == 0):
+        return one_call(model, step).float()
+
+
+def with_a_setting_on_and_off(model, step):
+    model.last.scale = (1.0, 0.5)[step % 2]
+    return one_call(model, step)
+
+
+def with_a_frozen_part(model, step):
+    model.stack.requires_grad_(step % 2 == 1)
+    return one_call(model, step)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        evaluating,
+        in_inference_mode_first,
+        under_autocast,
+        with_a_setting_on_and_off,
+        with_a_frozen_part,
+    ],
+)
+def test_two_kinds_each_get_a_graph(loss_of):
+    handle = trained(Net(), loss_of, 20, audit=False, on_fallback="error")
+    assert graph_count(handle) == 2 and handle.stats.replays >= 14
+
+
+def test_weights_that_move_are_captured_again_and_the_old_graph_goes():
+    def loss_of(model, step):
+        for parameter in model.parameters() if step == 6 else ():
+            parameter.data = parameter.data.clone()
+        return one_call(model, step)
+
+    handle = trained(Net(), loss_of, audit=False)
+    assert (graph_count(handle), handle.stats.replays) == (1, 8)
+
+
+def test_the_graph_of_a_setting_that_is_gone_for_good_is_freed(monkeypatch):
+    monkeypatch.setattr(learner, "REVIEW_INTERVAL", 8)
+
+    def loss_of(model, step):
+        model.last.scale = 1.0 if step < 4 else 0.5
+        return one_call(model, step)
+
+    assert graph_count(trained(Net(), loss_of, 18)) == 1
+
+
+def test_a_setting_that_changes_on_each_call_leaves_the_rest_to_be_graphed():
+    def loss_of(model, step):
+        model.last.scale = 1 / (1 + step)
+        return one_call(model, step)
+
+    with pytest.warns(FallbackWarning, match="changes all the time.*last.scale"):
+        handle = trained(Net(), loss_of, 30)
+    assert "stack" in graphed_units(handle)
+
+
+def test_an_argument_that_changes_on_each_call_does_too():
+    class Scheduled(Net):
+        def forward(self, x, step):
+            return super().forward(x) / (1 + step)
+
+    with pytest.warns(FallbackWarning, match="`step` has a new value.*as a tensor"):
+        handle = trained(Scheduled(), lambda model, step: model(randn(), step=step).sum(), 24)
+    assert graphed_units(handle) == ["stack", "last"]
+
+
+@pytest.mark.no_replay
+def test_shapes_that_never_repeat_are_never_captured_and_that_is_said(monkeypatch):
+    monkeypatch.setattr(learner, "REVIEW_INTERVAL", 16)
+    with pytest.warns(FallbackWarning, match="pad_to_multiple_of"):
+        handle = trained(Net(), lambda model, step: model(randn(2 + step, WIDTH)).mean(), 20)
+    assert handle.stats.eager == {"warmup": 20} and not graph_count(handle)
+
+
+def captures_of(keys):
+    """Return the captures and the replays of a unit that gets calls of these kinds."""
+    kinds, graphed, replays = recurrence.Recurrence(), set(), 0
+    for call, key in enumerate(keys, 1):
+        if key not in graphed and kinds.note(key, call).is_due:
+            if kinds.can_afford_a_capture(call, replays):
+                kinds.charge(key)
+                graphed.add(key)
+        replays += key in graphed
+    return len(graphed), replays
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.integers(1, 300), st.integers(1, 8), st.integers(0, 99))
+def test_captures_never_cost_much_more_than_replays_save(shapes, burst, seed):
+    draw = random.Random(seed).randrange
+    keys = [key for _ in range(2000 // burst) for key in [draw(shapes)] * burst]
+    captures, replays = captures_of(keys)
+    loss = captures * recurrence.CAPTURE_COST - replays * recurrence.REPLAY_SAVING
+    assert loss <= recurrence.ADVANCE + recurrence.ALLOWANCE * len(keys)
+    assert shapes > 8 or captures == shapes
+
+
+def test_a_global_that_changes_for_good_is_noticed_by_the_audit_and_captured_again():
+    settings = {"scale": 1.0}
+
+    class Reading(Layer):
+        def forward(self, x):
+            return super().forward(x) * settings["scale"]
+
+    def loss_of(model, step):
+        # The first graph's fourth call is audited. What that finds goes for the second too.
+        settings["scale"] = 1.0 if step < 5 else 2.0
+        return one_call(model, step) + (model(randn(5, WIDTH)).mean() if step else 0)
+
+    with pytest.warns(FallbackWarning, match="an audit retired its graph.*captured again"):
+        handle = trained(Reading(), loss_of)
+    assert graph_count(handle) == 2 and handle.stats.replays > 8
+
+
+def test_layers_with_no_run_capture_on_first_use():
+    model = Net()
+    twin, handle = copy.deepcopy(model), graph_layers(model.stack, audit=False)
+    close(train(model), train(twin))
+    assert [unit.stats.replays for unit in handle] == [10, 10]
+    with pytest.raises(TypeError, match="`pool` is no option of graph_model"):
+        graph_layers(model.stack, pool=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"memory_budget": "4GB"}, "number of bytes"),
+        ({"memory_budget": 0.5}, "must be in bytes"),
+        ({"memory_budget": -1}, "must be in bytes"),
+        ({"on_fallback": "loud"}, "must be one of"),
+        ({"audit": 1}, "True, False or None"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options, words):
+    model = Net()
+    with pytest.raises((TypeError, ValueError), match=words):
+        graph_model(model, **options)
+    assert "forward" not in vars(model)

@@ -1,0 +1,197 @@
+"""The largest modules around what cannot be captured get the graphs."""
+
+import copy
+import inspect
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from te_graph_runtime import FallbackError, FallbackWarning, graph_model
+from te_graph_runtime._first_use import learner
+from tests import launches
+from tests.support import close, randn
+from tests.training import Layer, Net, graphed_units, one_call, train, trained
+
+LOG = []
+
+
+class Middle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.steps, self.sizes = Layer(), 0, []
+
+
+class HostRead(Middle):
+    def forward(self, x):
+        return self.inner(x) / x.abs().max().item()  # blamed
+
+
+class DataDependentShape(Middle):
+    def forward(self, x):
+        return self.inner(x) + x[x > 0].mean()  # blamed
+
+
+class HostDraw(Middle):
+    def forward(self, x):
+        y = self.inner(x)
+        return y * random.random()  # blamed
+
+
+class Counter(Middle):
+    def forward(self, x):
+        self.steps += 1  # blamed
+        return self.inner(x) * (1 if self.steps < 9 else 2)
+
+
+class GrowingList(Middle):
+    def forward(self, x):
+        self.sizes.append(len(x))  # blamed
+        return self.inner(x) * (1 if len(self.sizes) < 9 else 2)
+
+
+class GlobalLog(Middle):
+    def forward(self, x):
+        LOG.append(x.detach())  # blamed
+        return self.inner(x)
+
+
+def blamed_line(kind):
+    lines, first = inspect.getsourcelines(kind)
+    return f"{__file__}:{first + next(i for i, line in enumerate(lines) if '# blamed' in line)}"
+
+
+def seeded_on_the_host(model, step):
+    random.seed(step)
+    return one_call(model, step)
+
+
+@pytest.mark.parametrize(
+    "kind", [HostRead, DataDependentShape, HostDraw, Counter, GrowingList, GlobalLog]
+)
+def test_the_parts_around_it_are_graphed_and_its_line_is_named(kind):
+    LOG.clear()
+    with pytest.warns(FallbackWarning) as caught:
+        handle = trained(Net(kind()), seeded_on_the_host, 16)
+    assert graphed_units(handle) == ["stack", "middle.inner", "last"]
+    assert len(caught) == 1 and blamed_line(kind) in str(caught[0].message)
+    assert blamed_line(kind) in str(handle)
+    assert len(LOG) in (0, 2 * 16)
+
+
+@pytest.mark.no_replay
+def test_the_error_policy_raises_when_that_is_found():
+    model = Net(HostRead())
+    graph_model(model, on_fallback="error")
+    with pytest.raises(FallbackError, match="HostRead waits for the GPU"):
+        train(model)
+
+
+def test_one_failed_capture_serves_for_a_whole_class():
+    model = nn.Sequential(*(HostRead() for _ in range(4)))
+    with launches.counted() as counts:
+        handle = trained(model, on_fallback="silent")
+    assert graphed_units(handle) == [f"{index}.inner" for index in range(4)]
+    assert counts["capture"] <= 1 + 4 * 2
+
+
+def test_what_blocks_one_mode_leaves_the_other_whole():
+    class InEval(Middle):
+        def forward(self, x):
+            return self.inner(x) * (1 if self.training else x.max().item())
+
+    handle = trained(
+        Net(InEval()),
+        lambda m, step: one_call(m.train(step % 2 == 0), step),
+        20,
+        on_fallback="silent",
+    )
+    modes = {unit.name: {r.record.training for r in unit.replays} for unit in handle}
+    assert modes["Net"] == {True} and modes["Net.stack"] == {False}
+
+
+def test_a_forward_that_stores_its_inputs_shape_is_graphed_whole():
+    class Remembering(Middle):
+        def forward(self, x):
+            self.shape = x.shape
+            return self.inner(x).view(self.shape)
+
+    handle = trained(Net(Remembering()), lambda m, step: m(randn(3 + step % 2, 8)).sum(), 16)
+    assert graphed_units(handle) == [""]
+
+
+@pytest.mark.parametrize("registered_at", [0, 5])
+def test_a_hook_sees_every_call_and_the_model_is_whole_again_without_it(registered_at, monkeypatch):
+    monkeypatch.setattr(learner, "BLOCKER_LIFE", 4)
+    model = Net()
+    twin, handle = copy.deepcopy(model), graph_model(model, on_fallback="error", audit=False)
+    results = []
+    for each in (model, twin):
+        seen = []
+        train(each, steps=registered_at)
+        with each.stack[1].register_forward_hook(lambda *call, seen=seen: seen.append(call[2])):
+            results.append((train(each)[0], seen))
+    close(*results)
+    assert graphed_units(handle)[-3:] == ["stack.0", "stack.1", "last"]
+    close(train(model), train(twin))
+    with launches.counted() as counts:
+        model(randn())
+    assert counts == {"forward": 1}
+
+
+def test_an_object_among_the_arguments_is_left_to_eager_code():
+    class Batch:
+        def __init__(self):
+            self.x, self.uses = randn(), 0
+
+    class Taking(Net):
+        def forward(self, batch):
+            batch.uses += 1
+            return super().forward(batch.x) * batch.uses
+
+    handle = trained(Taking(), lambda model, _: model(Batch()).sum())
+    assert graphed_units(handle) == ["stack", "last"] and "is a Batch" in str(handle)
+
+
+def test_parts_that_are_called_directly_are_graphed():
+    def loss_of(model, step):
+        if step == 0:
+            return one_call(model, step)
+        return model.last(model.stack(randn())).sum()
+
+    assert graphed_units(trained(Net(), loss_of)) == ["stack", "last"]
+
+
+def test_a_model_without_a_forward():
+    model = nn.ModuleDict({"first": Net(), "second": Layer()})
+    handle = trained(model, lambda model, _: model["second"](model["first"].last(randn())).sum())
+    assert graphed_units(handle) == ["first.last", "second"]
+
+
+def test_the_users_own_error_reaches_them_and_training_goes_on():
+    model = Net()
+    handle = graph_model(model)
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="normalized_shape"):
+            model(randn(4, 3))
+    train(model)
+    assert graphed_units(handle) == [""]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_one_unit():
+    model = Net().eval()
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
+    handle = graph_model(compiled)
+    close([loss for loss, _ in train(compiled)[0]], [loss for loss, _ in train(twin)[0]])
+    assert graphed_units(handle) == [""] and handle.stats.replays == 10
+
+
+@pytest.mark.slow
+def test_compiling_afterwards_compiles_the_whole_model_and_the_report_says_what_to_do():
+    model = Net().eval()
+    twin, handle = copy.deepcopy(model), graph_model(model)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    close(train(compiled, steps=3)[0][-1][0], train(twin, steps=3)[0][-1][0])
+    assert "pass what torch.compile has returned" in str(handle)
