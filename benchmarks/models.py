@@ -1,0 +1,99 @@
+"""Whole models with a loss, for the benchmarks that do not pick layers by hand."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import workloads
+
+
+class Task(NamedTuple):
+    """A model on the GPU in bf16, a batch for it, and the function that gives their loss."""
+
+    model: nn.Module
+    batch: tuple[torch.Tensor, ...]
+    loss: Callable[..., torch.Tensor]
+
+
+def bert_model():
+    import transformers
+
+    return transformers.BertForSequenceClassification(transformers.BertConfig())
+
+
+def lora_model():
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=12,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        use_cache=False,
+    )
+    adapter = peft.LoraConfig(r=8, target_modules="all-linear")
+    return peft.get_peft_model(transformers.LlamaForCausalLM(config), adapter)
+
+
+def _blocks(name):
+    work = workloads.TRAINING[name]
+    model = nn.Sequential(*work.layers())
+    return Task(model, (work.sample().detach(),), lambda m, x: m(x).float().square().mean())
+
+
+def _language_loss(model, tokens, labels):
+    return model(input_ids=tokens, labels=labels).loss
+
+
+def _bert():
+    batch = torch.randint(1000, (8, 64)), torch.randint(2, (8,))
+    return Task(bert_model().bfloat16(), batch, _language_loss)
+
+
+def _lora():
+    tokens = torch.randint(1000, (2, 128))
+    return Task(lora_model().bfloat16(), (tokens, tokens), _language_loss)
+
+
+def _vit():
+    import timm
+
+    model = timm.create_model("vit_tiny_patch16_224", drop_path_rate=0.1).bfloat16()
+    batch = torch.randn(8, 3, 224, 224).bfloat16(), torch.randint(1000, (8,))
+    return Task(model, batch, lambda m, images, labels: functional.cross_entropy(m(images), labels))
+
+
+_BUILDERS = {
+    "small": lambda: _blocks("small"),
+    "bert": _bert,
+    "lora": _lora,
+    "vit": _vit,
+    "large": lambda: _blocks("large"),
+}
+NAMES = list(_BUILDERS)
+
+
+def task(name):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return _BUILDERS[name]()
+
+
+def training_step(task):
+    """Return a function that does one whole step, with clipping and fused AdamW."""
+    trainable = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True)
+
+    def step():
+        optimizer.zero_grad()
+        task.loss(task.model, *task.batch).backward()
+        nn.utils.clip_grad_norm_(trainable, 1.0)
+        optimizer.step()
+
+    return step
