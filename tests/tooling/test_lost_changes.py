@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-from te_sync.build import mutants, reliance
+from te_sync.build import mutants, reliance, te_source
 from te_sync.build.mutants import Fate
+from te_sync.inputs.lock import Pin
+from te_sync.inputs.upstream import Upstream
 from te_sync.project import FINGERPRINTS, Project
 from tests.tooling.checkouts import GRAPH, move, replacing
 
@@ -85,6 +87,50 @@ def test_a_change_to_a_helper_that_we_replace_stops_the_rebase(checkout, te):
     output = move(checkout, te, str, others=others, status=1)
     assert re.search(r"(?s)`make_weak_ref`.*_core/memory.py.*\+ *if old_ptr and", output)
     move(checkout, te, str, others={UTILS: lambda text: f"{text}\nUNRELATED = 1\n"})
+
+
+def appending(code):
+    return lambda text: f"{text}\n{code}\n"
+
+
+HELPERS = {
+    "a table that is filled later": (
+        {UTILS: appending("if torch:\n    _torch_dtype_to_np_typestr_dict.update(late=1)")},
+        r"(?s)`make_weak_ref`.*\+if torch:.*late=1",
+    ),
+    "a class that is changed later": (
+        {UTILS: appending("_WeakRefTensor.numel = len")},
+        r"(?s)`make_weak_ref`.*\+_WeakRefTensor.numel = len",
+    ),
+    "a method that only discarded code calls": (
+        {BASE: replacing("reduce_hook()", "reduce_hook(self)")},
+        r"(?s)BaseModule._trigger_wgrad.*\+.*reduce_hook\(self\)",
+    ),
+    "a name that TE's modules take from their own graph.py": (
+        {BASE: appending("from ..graph import (\n    graph_pool_handle,  # New.\n)")},
+        r"`graph_pool_handle`, which the rest of TE imports",
+    ),
+}
+
+
+@pytest.mark.parametrize(("others", "shown"), HELPERS.values(), ids=HELPERS)
+def test_a_change_elsewhere_in_te_stops_the_rebase(checkout, te, others, shown):
+    assert re.search(shown, move(checkout, te, str, others=others, status=1))
+
+
+def test_a_helper_is_followed_into_other_files_and_methods(tmp_path):
+    files = {
+        "a.py": "from .b import f\nclass A:\n def x(self): self.y()\n def y(self): f()\n z = 0",
+        "b.py": "from .c import f",
+        "c.py": "N = 1\nM = N\ndef f(): return N\ndef g():\n global N\n N = 2",
+    }
+    (tmp_path / "transformer_engine").mkdir()
+    for name, text in files.items():
+        (tmp_path / "transformer_engine" / name).write_text(text)
+    upstream = Upstream(Pin("1", ""), "", "", tmp_path)
+    traces = te_source.traces(upstream, te_source.Home("transformer_engine/a.py", "A"), "x")
+    starts = [text.splitlines()[0] for _, text in traces]
+    assert starts == ["def x(self):", "def y(self):", "def f():", "N = 1", "def g():"]
 
 
 def test_a_new_attribute_of_a_te_name_must_work_without_te_and_on_each_release(checkout, te):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -43,6 +43,31 @@ def bound_in(scope: ast.AST) -> dict[str, list[Binding]]:
         for name, binding in _bindings(node):
             found.setdefault(name, []).append(binding)
     return found
+
+
+def root_name(node: ast.AST) -> str:
+    """Return ``a`` for ``a``, ``a.b`` and ``a[0].b``, and nothing for any other expression."""
+    if isinstance(node, (ast.Attribute, ast.Subscript)):
+        return root_name(node.value)
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def changed_by(code: Iterable[ast.AST]) -> set[str]:
+    """Return the names that code assigns to, or whose objects it may change.
+
+    A call whose result is dropped is taken to change its arguments and the object it is called on.
+    """
+    changed: list[ast.AST] = []
+    for node in (
+        n for part in code if not isinstance(part, SCOPES) for n in (part, *nodes_in(part))
+    ):
+        match node:
+            case ast.Expr(ast.Call(callee, arguments, keywords)):
+                changed += [callee] if isinstance(callee, ast.Attribute) else []
+                changed += [*arguments, *(keyword.value for keyword in keywords)]
+            case _ if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
+                changed.append(node)
+    return set(map(root_name, changed)) - {""}
 
 
 def _bindings(node: ast.AST) -> Iterator[tuple[str, Binding]]:

@@ -107,3 +107,6 @@ def _replaced_helpers(generation: Generation, package: Path) -> Iterator[Relianc
     for use, traces in te_names.replaced(generation.upstream, graph, package):
         context = EditContext.of(0, f"TE's `{str(use).rstrip('.')}`", traces)
         yield Reliance(_importer(generation, use.name), context)
+    for name, traces in te_names.shared(generation.upstream):
+        context = EditContext.of(0, f"`{name}`, which the rest of TE imports", traces)
+        yield Reliance(_importer(generation), context)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,8 +16,10 @@ from typing import NamedTuple
 
 from ..inputs.upstream import GRAPH_PATH, Upstream
 from ..language.edit_context import Trace
-from ..language.patterns import canonical, is_prose
-from .bindings import Imported, bound_in, nodes_in
+from . import te_source
+from .api import FUNCTION
+from .bindings import Imported, bound_in
+from .te_source import Home, parsed
 
 ADAPTER = "_compat/te.py"
 
@@ -31,13 +32,6 @@ class Use(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}.{self.attribute}"
-
-
-class Home(NamedTuple):
-    """The file of TE that defines a name, and the name that it has there."""
-
-    path: str
-    name: str
 
 
 def unlisted(upstream: Upstream, graph: str, package: Path) -> list[str]:
@@ -85,13 +79,19 @@ def replaced(upstream: Upstream, graph: str, package: Path) -> Iterator[tuple[Us
     imports = _imports(upstream.source)
     whole = [Use(name, "") for name, imported in imports.items() if imported.name not in taken]
     parts = [use for use in _uses(upstream.source, upstream) if use.attribute not in ours]
-    for use in sorted([*whole, *parts]):
-        yield use, list(_traces(upstream, _home(upstream, imports[use.name]), use.attribute))
+    homes = {use: [te_source.home_of(upstream, imports[use.name])] for use in (*whole, *parts)}
+    for method in _methods(upstream.source) - ours - {use.attribute for use in parts}:
+        for home in te_source.classes_with(upstream, method):
+            homes.setdefault(Use(home.name, method), []).append(home)
+    for use in sorted(homes):
+        found = filter(None, homes[use])
+        yield use, [t for home in found for t in te_source.traces(upstream, home, use.attribute)]
 
 
-@functools.lru_cache(maxsize=32)
-def _parsed(text: str) -> ast.Module:
-    return ast.parse(text)
+def shared(upstream: Upstream) -> Iterator[tuple[str, list[Trace]]]:
+    """Trace what the rest of TE takes from upstream's file. It gets TE's copy, and never ours."""
+    for name in sorted(te_source.taken_from_graph(upstream) - {FUNCTION}):
+        yield name, list(te_source.traces(upstream, Home(GRAPH_PATH, name)))
 
 
 @functools.lru_cache(maxsize=32)
@@ -104,8 +104,13 @@ def _vocabulary(upstream: Upstream) -> frozenset[str]:
     return _words("\n".join(text for path, text in upstream.modules.items() if path != GRAPH_PATH))
 
 
+def _methods(text: str) -> set[str]:
+    callees = (node.func for node in ast.walk(parsed(text)) if isinstance(node, ast.Call))
+    return {callee.attr for callee in callees if isinstance(callee, ast.Attribute)}
+
+
 def _members(text: str) -> set[str]:
-    nodes = list(ast.walk(_parsed(text)))
+    nodes = list(ast.walk(parsed(text)))
     keywords = {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
     return keywords | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
@@ -115,8 +120,8 @@ def _imports(source: str) -> dict[str, Imported]:
     """Return what upstream's file imports from TE at any depth, by the name that it gives each."""
     return {
         alias.asname or alias.name: Imported(node, alias.name)
-        for node in ast.walk(_parsed(source))
-        if isinstance(node, ast.ImportFrom) and _stem(GRAPH_PATH, node)
+        for node in ast.walk(parsed(source))
+        if isinstance(node, ast.ImportFrom) and te_source.stem(GRAPH_PATH, node)
         for alias in node.names
     }
 
@@ -124,7 +129,7 @@ def _imports(source: str) -> dict[str, Imported]:
 def _uses(text: str, upstream: Upstream) -> set[Use]:
     return {
         Use(node.value.id, node.attr)
-        for node in ast.walk(_parsed(text))
+        for node in ast.walk(parsed(text))
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
         if node.value.id in _imports(upstream.source)
     }
@@ -144,56 +149,6 @@ def _stand_ins(package: Path) -> dict[str, ast.ClassDef | None]:
     return found
 
 
-def _stem(importer: str, statement: ast.ImportFrom) -> str | None:
-    """Return the path, without ``.py``, of the module of TE that a statement imports from."""
-    path = (statement.module or "").replace(".", "/")
-    if statement.level:
-        return posixpath.normpath(posixpath.join(importer, *[".."] * statement.level, path))
-    return path if path.partition("/")[0] == GRAPH_PATH.partition("/")[0] else None
-
-
-def _home(upstream: Upstream, imported: Imported, importer: str = GRAPH_PATH) -> Home | None:
-    stem = _stem(importer, imported.statement)
-    for path in {f"{stem}.py", f"{stem}/__init__.py"} & upstream.modules.keys():
-        binding = bound_in(_parsed(upstream.modules[path])).get(imported.name, [None])[0]
-        if isinstance(binding, Imported) and path != importer:
-            return _home(upstream, binding, path)
-        return Home(path, imported.name)
-    return None
-
-
 def _has(upstream: Upstream, imported: Imported, attribute: str) -> bool:
-    home = _home(upstream, imported)
+    home = te_source.home_of(upstream, imported)
     return home is not None and attribute in _words(upstream.modules[home.path])
-
-
-def _traces(upstream: Upstream, home: Home | None, attribute: str) -> Iterator[Trace]:
-    """Trace a definition, and everything that it uses at the top level of its file."""
-    if home is None:
-        return
-    tree = _parsed(upstream.modules[home.path])
-    pending = _definitions(tree, home.name)
-    if attribute:
-        pending = [member for owner in pending for member in _definitions(owner, attribute)]
-    for node in pending:
-        yield canonical(node), _without_docstrings(node)
-        names = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} - {home.name}
-        used = (found for name in sorted(names) for found in _definitions(tree, name))
-        pending += [found for found in dict.fromkeys(used) if found not in pending]
-
-
-def _definitions(scope: ast.AST, name: str) -> list[ast.stmt]:
-    return [
-        node
-        for node in nodes_in(scope)
-        if isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign))
-        if name in bound_in(ast.Module([node], []))
-    ]
-
-
-def _without_docstrings(node: ast.stmt) -> str:
-    copy = ast.parse(ast.unparse(node))
-    for block in ast.walk(copy):
-        if isinstance(body := getattr(block, "body", None), list):
-            body[:] = [statement for statement in body if not is_prose(statement)]
-    return ast.unparse(copy)
