@@ -8,7 +8,7 @@ import pytest
 from te_sync.build import mutants, reliance, te_source
 from te_sync.build.mutants import Fate
 from te_sync.inputs.lock import Pin
-from te_sync.inputs.upstream import Upstream
+from te_sync.inputs.upstream import OVERRIDE_VARIABLE, Upstream
 from te_sync.project import FINGERPRINTS, Project
 from tests.tooling.checkouts import GRAPH, move, replacing
 
@@ -116,6 +116,13 @@ HELPERS = {
 @pytest.mark.parametrize(("others", "shown"), HELPERS.values(), ids=HELPERS)
 def test_a_change_elsewhere_in_te_stops_the_rebase(checkout, te, others, shown):
     assert re.search(shown, move(checkout, te, str, others=others, status=1))
+
+
+def test_a_checkout_that_stands_in_for_the_pin_vouches_only_for_graph_py(checkout, te, monkeypatch):
+    monkeypatch.setenv(OVERRIDE_VARIABLE, str(te))
+    others, shown = HELPERS["a class that is changed later"]
+    assert re.search(shown, move(checkout, te, str, others=others, status=1))
+    move(checkout, te, str)
 
 
 def test_a_helper_is_followed_into_other_files_and_methods(tmp_path):

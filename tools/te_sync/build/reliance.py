@@ -59,6 +59,19 @@ def survey(project: Project, upstream: Upstream, pinned: Survey | None = None) -
     return Survey(replace(generation, problems=problems), reliances)
 
 
+def survey_pin(project: Project) -> Survey:
+    """Survey the pin. What is found there counts as read, as the patches were written against it.
+
+    The lock has only the hash of ``graph.py``. The other files of a folder that stands in for the
+    pin may be from any commit, even the one to move to, so what comes from them is left out.
+    """
+    generation, reliances = survey(project, project.pinned_upstream())
+    if generation.ok and generation.upstream.origin.is_dir():
+        unproven = list(_replaced_helpers(generation, project.root / PACKAGE))
+        reliances = [each for each in reliances if each not in unproven]
+    return Survey(generation, reliances)
+
+
 def of(generation: Generation, package: Path) -> list[Reliance]:
     """Return what the edits discard or watch, what is left unread, and the helpers we replace."""
     found = [Reliance(o.patch, each) for o in generation.outcomes for each in o.journal.contexts]

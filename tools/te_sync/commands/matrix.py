@@ -17,7 +17,7 @@ CHANGED = "changed"
 
 def matrix(project: Project, note: str | None) -> str:
     """Return patches against releases. With a `note`, record the fingerprints of exactly these."""
-    pinned = reliance.survey(project, project.pinned_upstream())
+    pinned = reliance.survey_pin(project)
     columns = {v: reliance.survey(project, releases.fetch(v), pinned) for v in releases.SUPPORTED}
     surveys = [pinned, *columns.values()]
     failed = {s.generation.upstream.source: s.generation for s in surveys if not s.generation.ok}

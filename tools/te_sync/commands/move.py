@@ -30,7 +30,7 @@ def vet(project: Project, upstream: Upstream, note: str | None) -> Move:
     """Stop at conflicts, and at changes that nobody has read. A `note` accepts the changes."""
     known, sections = fingerprints.read(project), []
     try:
-        pinned = reliance.survey(project, project.pinned_upstream())
+        pinned = reliance.survey_pin(project)
         known = fingerprints.including(known, pinned, fingerprints.PIN_NOTE)
     except SyncError as error:  # A pin whose source has gone must not keep us from leaving it.
         pinned, sections = None, [f"The old pin cannot be had, so only new code is shown. {error}"]
