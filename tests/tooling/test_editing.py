@@ -1,5 +1,6 @@
 """The patch language, on small sources."""
 
+import ast
 import textwrap
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 from te_sync.editing import Module
 from te_sync.language.journal import Journal
-from te_sync.language.source import Source
+from te_sync.language.source import Source, header
 
 FUNCTION = '''\
 def f(a, b=1):  # header
@@ -125,3 +126,17 @@ def test_a_fingerprint_covers_lost_code_and_context_but_not_layout():
     assert base == fingerprint('y = g(\n    other,  # carried over\n    "b",\n)\n')
     assert base != fingerprint("y = g(a, 'c')\n")
     assert base != fingerprint("if c:\n" + textwrap.indent("y = g(a, 'b')\n", "  "))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "if any((a for a, (b, c) in d))",
+        "for a, b in sorted(c, key=lambda: 1)",
+        "while a[*b, 1] and a[1:2, 3] and a[()]",
+        "if f'{a['b']}' in c",
+    ],
+)
+def test_a_header_is_spelled_alike_on_every_python(text):
+    code = text.replace("*b, 1", "(*b, 1)").replace("'b'", '"b"')  # As Python 3.10 needs it.
+    assert header(ast.parse(f"{code}: pass").body[0]) == text

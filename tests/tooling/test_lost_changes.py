@@ -35,6 +35,41 @@ CHANGES = {
         "if is_training and num_model_chunks * num_microbatches * 2 !=",
         r"(?s)taken over by: [^\n]*_core/schedule.py.*\+ *if is_training and",
     ),
+    "an option that is corrected after we have taken it": (
+        START,
+        f"{START}    cache_quantized_params &= any(enabled)\n",
+        r"\+ *cache_quantized_params &=",
+    ),
+    "an option that is changed as it is passed on": (
+        "retain_graph_in_backward=retain_graph_in_backward,",
+        "retain_graph_in_backward=True,",
+        r"(?s)after `_options.Options`.*\+_make_graphed_callables\(retain_graph_in_backward=True",
+    ),
+    "an option that the inner function corrects": (
+        "    need_bwd_dw_graph = {}",
+        "    retain_graph_in_backward = True\n    need_bwd_dw_graph = {}",
+        r"\+ *retain_graph_in_backward = True",
+    ),
+    "an argument that is changed in place after we have checked it": (
+        START,
+        f"{START}    _order.append(-1)\n",
+        r"(?s)`_arguments.normalise`.*\+ *_order.append",
+    ),
+    "a result that is changed after we have recorded it": (
+        "            graph_callables[graph_id] = func",
+        "            outputs = outputs.clone()\n            graph_callables[graph_id] = func",
+        r"(?s)after `capture.forward`.*\+ *outputs = outputs.clone",
+    ),
+    "a local variable that is corrected after we have taken it": (
+        "    mempool = ",
+        "    is_training &= torch.is_grad_enabled()\n    mempool = ",
+        r"(?s)`is_training` after `capture.begin`.*\+ *is_training &=",
+    ),
+    "a value that a closure changes": (
+        "    mempool = ",
+        "    def detach():\n        sample_kwargs[0].clear()\n    detach()\n    mempool = ",
+        r"\+ *sample_kwargs\[0\].clear",
+    ),
     "what only discarded code reads": (
         "import tree_unflatten as",
         "import tree_map as",

@@ -76,7 +76,7 @@ class Liveness:
         found: dict[Variable, list[ast.AST]] = {}
         for scope in self._scopes:
             for statement in (s for s in scope.statements if s not in self.live):
-                for name in _defined_by(statement):
+                for name in defined_by(statement):
                     found.setdefault(scope.variable(name), []).append(statement)
         for parameter, arguments in self._arguments.items():
             if parameter not in self._read:
@@ -101,7 +101,7 @@ class Liveness:
         if isinstance(statement, (ast.If, ast.For, ast.While)):
             is_read = any(scope.variable(n) in self._read for n in _loop_variables(statement))
             return is_read or any(inner in self.live for inner in _statements_in(statement))
-        names = _defined_by(statement)
+        names = defined_by(statement)
         if not names or _changes_an_object(scope, statement):
             return True
         return any(scope.variable(name) in self._read for name in names)
@@ -111,7 +111,7 @@ class Liveness:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
             self._read.add(scope.variable(node.id))
         elif isinstance(node, ast.Call) and (callee := scope.function(ast.unparse(node.func))):
-            for name, child, value in _bound_arguments(node, callee.node):
+            for name, child, value in bound_arguments(node, callee.node):
                 self._arguments.setdefault(callee.variable(name), []).append((scope, value))
                 children.remove(child)
         for child in children:
@@ -153,7 +153,8 @@ def _root(target: ast.expr) -> ast.expr:
     return _root(target.value) if isinstance(target, ast.Subscript) else target
 
 
-def _defined_by(statement: ast.stmt) -> list[str]:
+def defined_by(statement: ast.stmt) -> list[str]:
+    """Return the variables that a statement binds, sets an item of, or fills."""
     if isinstance(statement, _DEFINITIONS):
         return [statement.name]
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
@@ -172,7 +173,7 @@ def _changes_an_object(scope: _Scope, statement: ast.stmt) -> bool:
     return False
 
 
-def _bound_arguments(call: ast.Call, function: ast.AST) -> Iterator[tuple[str, ast.AST, ast.expr]]:
+def bound_arguments(call: ast.Call, function: ast.AST) -> Iterator[tuple[str, ast.AST, ast.expr]]:
     """Yield the name of each parameter that a call fills, its node in the call, and the value."""
     assert isinstance(function, ast.FunctionDef)
     for parameter, value in zip(function.args.args, call.args, strict=False):

@@ -18,8 +18,9 @@ from ..language import edit_context
 from ..language.journal import EditContext
 from ..language.source import Source
 from ..project import PACKAGE, Project
-from . import te_names
+from . import te_names, te_source
 from .generate import Generation, generate
+from .handovers import Handovers
 from .liveness import Liveness, Variable
 
 
@@ -73,11 +74,12 @@ def survey_pin(project: Project) -> Survey:
 
 
 def of(generation: Generation, package: Path) -> list[Reliance]:
-    """Return what the edits discard or watch, what is left unread, and the helpers we replace."""
+    """Return what the edits discard or watch, and what follows from the finished file."""
     found = [Reliance(o.patch, each) for o in generation.outcomes for each in o.journal.contexts]
     if not generation.ok or not generation.outcomes:
         return found
-    return [*found, *_unread_code(generation), *_replaced_helpers(generation, package)]
+    found += [*_unread_code(generation), *_changes_after_handovers(generation)]
+    return [*found, *_replaced_helpers(generation, package)]
 
 
 def _importer(generation: Generation, name: str = "") -> Patch:
@@ -113,6 +115,16 @@ def _unread_code(generation: Generation) -> Iterator[Reliance]:
             continue
         first = bisect.bisect_left(outcomes, True, key=lambda o: variable in _unread_in(o.after))
         yield Reliance(outcomes[first].patch, context)
+
+
+def _changes_after_handovers(generation: Generation) -> Iterator[Reliance]:
+    """Each belongs to the patch that added the call."""
+    outcomes, upstream = generation.outcomes, te_source.parsed(generation.upstream.source)
+    handovers = Handovers(Source(outcomes[-1].after), upstream)
+    for (scope, name), (callee, changes) in handovers.changed():
+        patch = next((o for o in outcomes if f"{callee}(" in o.after), outcomes[-1]).patch
+        title = f"changes to `{name}` after `{callee}` has it"
+        yield Reliance(patch, EditContext.of(0, title, changes, scope))
 
 
 def _replaced_helpers(generation: Generation, package: Path) -> Iterator[Reliance]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import bisect
+import copy
 import functools
 import itertools
 import re
@@ -148,10 +149,33 @@ def header(block: ast.stmt) -> str:
         return f"def {block.name}"
     if isinstance(block, ast.For):
         # Python versions disagree on the parentheses around a tuple target.
-        return f"for {re.sub('[()]', '', first_line(block.target))} in {first_line(block.iter)}"
+        return f"for {re.sub('[()]', '', first_line(block.target))} in {_spelled(block.iter)}"
     if isinstance(block, (ast.If, ast.While)):
-        return f"{type(block).__name__.lower()} {first_line(block.test)}"
+        return f"{type(block).__name__.lower()} {_spelled(block.test)}"
     return type(block).__name__.lower()
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelled(expression: ast.expr) -> str:
+    return first_line(_Respelling().visit(copy.deepcopy(expression))).replace("lambda :", "lambda:")
+
+
+class _Respelling(ast.NodeTransformer):
+    """Puts fixed text in the place of each node that Python versions unparse differently."""
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.JoinedStr):
+            return ast.Name(re.sub("['\"]+", "'", ast.unparse(node)))
+        match node := super().generic_visit(node):
+            case ast.comprehension(target=ast.Tuple() as target):
+                node.target = _without_parentheses(target)
+            case ast.Subscript(slice=ast.Tuple(elts=[_, *_]) as index):
+                node.slice = _without_parentheses(index)
+        return node
+
+
+def _without_parentheses(items: ast.Tuple) -> ast.Name:
+    return ast.Name(ast.unparse(items)[1:-1])
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
