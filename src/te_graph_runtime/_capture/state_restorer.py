@@ -33,6 +33,8 @@ class StateRestorer(contextlib.ExitStack):
         self._rewound: dict[nn.Module, set[str]] = {}
         self._values: MutableMapping[UntypedStorage, dict[Any, Tensor]]
         self._values = weakref.WeakKeyDictionary()
+        #: Each parameter's table and name, the parameter, and an alias of its memory.
+        self._parameters: list[tuple[Any, str, Tensor, Tensor]] = []
         self._written: MutableSet[UntypedStorage] = weakref.WeakSet()
         #: Memory that a module's first call writes, and memory that later ones write too.
         self.set_up: MutableSet[UntypedStorage] = weakref.WeakSet()
@@ -66,6 +68,9 @@ class StateRestorer(contextlib.ExitStack):
             torch.clear_autocast_cache()
             self._initial.clear()
             super().__exit__(*error)
+            if error[0] is not None:
+                self._put_parameters_back()
+            self._parameters.clear()
 
     def memory_trace(self, saves: bool = True) -> MemoryTrace:
         """Return a trace under which all that a pass writes to or draws from is saved first."""
@@ -86,6 +91,10 @@ class StateRestorer(contextlib.ExitStack):
             is_data = not (tensor.requires_grad or nn.parameter.is_lazy(tensor))
             for part in memory.parts(tensor) if is_data else ():
                 self._keep_values(part)
+        table = torch_private.registries(module)[0]
+        for name, parameter in table.items() if is_deep else ():
+            if parameter is not None and memory.is_plain(parameter):
+                self._parameters.append((table, name, parameter, parameter.data))
         if any(map(nn.parameter.is_lazy, module.buffers(False))):
             self._keep_once_created(module)
         self._keep_host_generators(generators.on_the_host(vars(module).values()))
@@ -189,6 +198,14 @@ class StateRestorer(contextlib.ExitStack):
         if cuda.available():
             torch.cuda.synchronize()
         self._values.clear()
+
+    def _put_parameters_back(self) -> None:
+        """Undo ``parameter.data = ...`` and new parameters, for which a forward is refused."""
+        for table, name, parameter, data in reversed(self._parameters):
+            if name in table and table[name] is not parameter:
+                table[name] = parameter
+            if memory.address(parameter) != memory.address(data):
+                parameter.data = data
 
     def _is_new(self, item: object, key: int | None = None) -> bool:
         if (key := key or id(item)) in self._seen:
