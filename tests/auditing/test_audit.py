@@ -2,15 +2,19 @@
 
 import copy
 import functools
+import itertools
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from te_graph_runtime import FallbackError, FallbackWarning, graph_layers, make_graphed_callables
+from te_graph_runtime._auditing.auditor import next_audit
 from te_graph_runtime._compat import cuda, modes
+from te_graph_runtime._tracing.operator_trace import OperatorTrace, first_difference
 from tests.support import (
     DEVICE,
     Block,
@@ -127,9 +131,9 @@ def test_a_pipeline_is_audited_without_eager_calls():
     config = types.SimpleNamespace(scale=2)
     module = Lambda(lambda layer, x: layer(x) * config.scale)
     (graphed,) = make_graphed_callables((module,), ((randn(),),), _order=[1, -1], audit=True)
-    for _ in range(7):
+    for _ in range(8):
         graphed(randn()).sum().backward()
-    assert graphed.stats.replays == 7
+    assert graphed.stats.replays == 8
     config.scale = 3
     with pytest.raises(FallbackError, match="an audit retired"):
         graphed(randn())
@@ -166,3 +170,47 @@ def test_a_compiled_layer_with_dropout_passes():
         return train(layer), layer.forward.stats.replays
 
     close(run(audit=True), run())
+
+
+class _Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.strength * grad, None
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        pytest.param(lambda m, x, value: _Reversal.apply(m(x), value), id="only in the backward"),
+        pytest.param(lambda m, x, value: x * (m.bias if value == 1 else m.other), id="a parameter"),
+    ],
+)
+def test_a_change_that_leaves_the_operators_and_their_shapes_alike(forward):
+    config = types.SimpleNamespace(value=1.0)
+    module = Lambda(lambda layer, x: forward(layer, x, config.value))
+    module.linear.other = nn.Parameter(randn(8))
+    models = pair(module, audit=True, on_fallback="silent")
+    both(models, lambda model: train(model, 3))
+    config.value = 0.5
+    both(models, step, replays=[], fallbacks={"audit": 1})
+
+
+def test_a_trace_tells_arrays_apart_by_their_values():
+    def traced(value):
+        with OperatorTrace() as trace:
+            torch.as_tensor(numpy.full(8, value))
+        return trace.operators
+
+    assert first_difference(traced(1), traced(1)) is None
+    assert "checksum" in first_difference(traced(1), traced(2))
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+def test_audits_come_in_every_phase_of_a_short_cycle(period):
+    calls = itertools.accumulate(range(20), lambda call, _: next_audit(call), initial=4)
+    assert {call % period for call in calls} == set(range(period))

@@ -13,17 +13,18 @@ from .._tracing.operator_trace import Operator, OperatorTrace, first_difference
 from ..errors import Cause, Mismatch
 from .comparison import Comparison
 
-#: The calls between two audits double up to this number.
-LONGEST_INTERVAL = 8192
+#: The calls between two audits about double, up to this number.
+LONGEST_INTERVAL = 8191
 
 
 def next_audit(call: int) -> int:
-    """Return the number of the audited call that follows this one."""
-    return max(4, call + min(call, LONGEST_INTERVAL))
+    """Return the number of the audited call that follows this one. Powers of two would all miss a
+    change that comes on every second or fourth call."""
+    return 4 if call < 4 else call + min(call + 4 - call.bit_length(), LONGEST_INTERVAL)
 
 
 class Auditor:
-    """Audits calls 1, 4, 8, 16 and so on of one graph, and retires it on a difference.
+    """Audits calls 1, 4, 9, 18, 35 and so on of one graph, and retires it on a difference.
 
     The first is `compare`d: both routes run on copies, and are undone. Later ones run eagerly as
     real calls under `watch`, unless an eager call would not give what a replay does.
@@ -81,8 +82,11 @@ class Auditor:
     def _difference(self, operators: Sequence[Operator]) -> str | None:
         if self._record.draws_on_the_host:  # That was reported, and makes any two calls differ.
             return None
-        fixed = {id(guard.tensor()) for guard in self._record.module_guard.snapshot.loose}
-        return first_difference(self._record.operators, operators, fixed)
+        record = self._record
+        fixed = {id(guard.tensor()) for guard in record.module_guard.snapshot.loose}
+        if record.backward is not None and not record.without_eager_route:
+            fixed.update(map(id, record.backward.owned))
+        return first_difference(record.operators, operators, fixed)
 
     def _verdict(self, words: str | None) -> Mismatch | None:
         if words is None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import itertools
 import sys
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from .._compat import cuda, modes
@@ -28,6 +30,7 @@ _UNWATCHED = (
 # A forward may choose these by its arguments' strides, and they change no number.
 _UNLISTED = ("__get__", "contiguous")
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_APPLY = Function.apply.__code__
 _LIBRARIES = (PACKAGE, "torch", "contextlib")
 
 
@@ -66,6 +69,7 @@ class OperatorTrace(TorchFunctionMode):
         elif name == "__setitem__" or (name not in _UNLISTED and [*tensors_in([result])]):
             if (line := _users_line(sys._getframe(1))) is not None:
                 arguments = *map(_text, args), *(f"{k}={_text(v)}" for k, v in kwargs.items())
+                arguments += _floats_for_backward(sys._getframe(1))
                 tensors = list(map(id, tensors_in((*args, *kwargs.values()))))
                 self.operators.append(Operator(name, arguments, line, tensors))
             if not self.has_met_compiled_code and self._on_address is not None:
@@ -105,7 +109,18 @@ def _text(value: Any) -> str:
         return ":".join(map(_text, (value.start, value.stop, value.step)))
     if isinstance(value, (list, tuple)):
         return f"({', '.join(map(_text, value))})"
+    if type(value).__name__ == "ndarray":
+        return f"an array with the checksum {zlib.crc32(value.tobytes()):08x}"
     return repr(value) if isinstance(value, trees.VALUE_TYPES) else type(value).__name__
+
+
+def _floats_for_backward(frame: FrameType) -> tuple[str, ...]:
+    """Return the floats that came to the forward of an ``autograd.Function``, if this frame is
+    one. Only its backward may use them, as in gradient reversal. A flag could be the grad mode."""
+    caller = frame.f_back
+    if caller is None or caller.f_code is not _APPLY:
+        return ()
+    return tuple(repr(value) for value in caller.f_locals["args"] if isinstance(value, float))
 
 
 def _users_line(frame: FrameType | None) -> str | None:
