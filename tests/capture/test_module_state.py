@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from te_graph_runtime import CaptureError, graph_layers, make_graphed_callables
-from tests.support import DEVICE, both, close, falls_back, pair, randn, scripted, step
+from tests.support import DEVICE, WIDTH, both, close, falls_back, pair, randn, scripted, step
 
 
 def layered(model, *runs, **options):
@@ -361,3 +361,13 @@ def test_a_cache_by_length():
     runs = [lambda model, rows=rows: model(randn(rows, 8)) for rows in (4, 6)]
     models, _ = layered(nn.Sequential(scripted(forward, tables={})), *runs, on_fallback="silent")
     both(models, lambda m: [step(m, randn(n, 8)) for n in (4, 6, 5, 4, 6)], fallbacks={"shape": 1})
+
+
+def test_a_mode_that_the_forward_sets_is_set_by_a_replay_too():
+    def forward(self, x):
+        return self.norm.eval()(self.linear(x))
+
+    def run(model):
+        return step(model.train()), model.norm.training
+
+    both(pair(scripted(forward, norm=nn.BatchNorm1d(WIDTH))), run)

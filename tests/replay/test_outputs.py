@@ -1,13 +1,15 @@
+import collections
 import copy
 import functools
 import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from te_graph_runtime import ReplayError, graph_layers, make_graphed_callables
-from tests.support import Block, Lambda, both, close, linear, pair, randn, stack, step
+from tests.support import Block, Lambda, both, close, falls_back, linear, pair, randn, stack, step
 
 
 def test_clone_outputs_keeps_earlier_results():
@@ -229,3 +231,26 @@ def test_an_eval_capture_replays_with_grad_enabled_and_refuses_a_backward():
     close(y := model(x), twin(x))
     with pytest.raises(ReplayError, match="captured in eval mode"):
         y.sum().backward()
+
+
+def test_outputs_in_a_named_tuple_die_without_the_garbage_collector():
+    named = collections.namedtuple("named", "y")
+    module, _ = pair(Lambda(lambda layer, x: named(layer(x.y))), (named(randn()),))
+    gc.disable()
+    try:
+        references = [weakref.ref(x := randn()), weakref.ref(module(named(x)).y)]
+        del x
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.no_replay
+def test_a_tensor_in_an_attribute_of_an_output_makes_calls_eager():
+    def forward(layer, x):
+        y = layer(x)
+        y.extra = y.mean()
+        return y
+
+    models = pair(Lambda(forward))
+    falls_back(models, "side_effect", "attribute `extra`", lambda model: model(randn()).extra)

@@ -117,6 +117,7 @@ class Exploration:
         handed_out = {id(tensor): tensor for tensor in trees.all_tensors((result, stored))}
         for tensor in handed_out.values():
             traced.memory.hand_out(tensor)
+        traced.output_attribute = next(_tensor_attributes(result), None)
         if not is_other:
             side_effects.refuse_history(traced)
             # Nobody can read the gradient of a leaf that the forward makes and keeps to itself.
@@ -196,6 +197,11 @@ def _refuse_changed_arguments(
             f"It changes its argument `{names[0]}`, and a replay would not. Return a new list"
             " or dict instead."
         )
+
+
+def _tensor_attributes(result: Any) -> Iterator[str]:
+    for output in (each for each in trees.all_tensors(result) if type(each) is Tensor):
+        yield from (name for name, value in vars(output).items() if isinstance(value, Tensor))
 
 
 def _addresses(module: nn.Module) -> dict[str, int]:

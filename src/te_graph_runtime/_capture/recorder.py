@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat import cuda, distributed, megatron, torch_private
-from .._core import attributes, memory, trees
+from .._core import attributes, autograd_graph, memory, trees
 from .._core.attributes import Store
 from .._graphs import chaining, outputs, rng
 from .._graphs.generator_roles import GeneratorRoles
@@ -117,6 +117,7 @@ class LayerRecorder:
             saved_outputs=[index for index in findings.saved_outputs if index < len(roots)],
             saved_parameters=findings.saved_parameters[:1],
             reach=_reach(inputs, roots),
+            feeds=autograd_graph.feeds(roots),
             has_trainable_parameters=bool(self._leaves),
             draws_random_numbers=findings.draws_random_numbers,
             draws_on_the_host=findings.draws_on_the_host,

@@ -149,6 +149,8 @@ def _unrepeatable(findings: WarmupFindings, previous: TracedPass, steady: Traced
         return None
     if any(isinstance(module, te.MODULE_TYPES) for module in steady.reads):
         return None
+    if steady.output_attribute:
+        return f"it leaves a tensor in the attribute `{steady.output_attribute}` of an output"
     previous.changes = []
     return "it keeps a tensor outside its modules' attributes" if _leaks(steady) else None
 

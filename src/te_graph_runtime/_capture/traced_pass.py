@@ -35,6 +35,8 @@ class TracedPass:
         #: The attributes that it set to something without tensors, such as None or a flag.
         self.constants: dict[AttributePath, Any] = {}
         self.drew_on_the_host = False
+        #: The name of an attribute in which it left a tensor on one of its outputs.
+        self.output_attribute: str | None = None
 
     @contextlib.contextmanager
     def running(self, modules: Iterable[nn.Module]) -> Iterator[None]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -92,6 +93,13 @@ def hooks_after(node: Any) -> Mapping[int, Any]:
     """Return the live table of the Python hooks that follow an autograd node."""
     with uncounted_hooks(), node.register_hook(bool) as handle:
         return handle.hooks_dict_ref()  # type: ignore[no-any-return]
+
+
+def tensor_hook_table(tensor: Tensor) -> Mapping[int, Any]:
+    """Give a new output the table that its hooks will go into, which outlives the tensor."""
+    tensor._backward_hooks = table = OrderedDict[int, Any]()
+    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    return table
 
 
 def is_accumulator(node: Any) -> bool:
@@ -225,13 +233,18 @@ def global_hook_tables() -> tuple[MutableMapping[int, Any], ...]:
 
 
 def split_registered(value: Any) -> tuple[Any, list[Any]] | None:
-    """Take apart one level of a container that torch knows, such as a named tuple."""
-    children, spec = _pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
-    return None if spec.is_leaf() else (spec, children)
+    """Take apart one level of a container that torch knows, such as a named tuple.
+
+    ``tree_flatten`` would leave its tensors in a reference cycle, and so keep them alive.
+    """
+    if (node := _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))) is None:
+        return None
+    children, context = node.flatten_fn(value)
+    return (node.type, context, len(children)), children
 
 
-def join_registered(spec: Any, children: list[Any]) -> Any:
-    return _pytree.tree_unflatten(children, spec)
+def join_registered(kind: Any, children: list[Any]) -> Any:
+    return _pytree.SUPPORTED_NODES[kind[0]].unflatten_fn(children, kind[1])
 
 
 def begin_allocating_to_pool(device: int, pool: Any) -> None:

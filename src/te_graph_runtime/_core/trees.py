@@ -173,6 +173,8 @@ def is_equal(captured: Any, value: Any) -> bool:
     if isinstance(captured, Tensor):
         is_like = describe(captured) == describe(value) and not value.requires_grad
         return is_like and torch.equal(captured, value)
+    if type(captured) is float and not captured:
+        return repr(captured) == repr(value)  # -0.0
     return isinstance(captured, VALUE_TYPES) and (
         bool(captured == value) or repr(captured) == repr(value)  # NaN
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,6 +139,8 @@ class CapturedLayer:
     #: With several outputs: for each, the ids of the parameters and the indices of the inputs
     #: that its gradient reaches.
     reach: Sequence[frozenset[int]]
+    #: By the index of an output from which others are computed, the indices of those.
+    feeds: Mapping[int, Collection[int]]
     has_trainable_parameters: bool
     draws_random_numbers: bool
     draws_on_the_host: bool

@@ -65,6 +65,8 @@ class BackwardReplay:
     ) -> tuple[Tensor | None, ...]:
         record, backward, pool = self._record, self._backward, self._pool
         self._check(call)
+        if call.inner_outputs is not None:
+            call.inner_outputs.check(record.name, grads)
         if (raw_stream := cuda.raw_stream(self._device)) != pool.raw_stream:
             pool.switch_stream(self._device, raw_stream)
         pool.prepare(self._graph.capture_index, record.name, backward.shared_grad)

@@ -15,6 +15,7 @@ from ..errors import ReplayError
 
 if TYPE_CHECKING:
     from .backward import BackwardReplay
+    from .inner_outputs import InnerOutputs
 
 
 class GraphState(enum.Enum):
@@ -62,6 +63,7 @@ class ReplayContext:
     versions = 0
     #: For inputs that are another replay's output: that call, the output's index and the tensor.
     sources: Mapping[int, tuple[ReplayContext, int, Tensor]] = {}
+    inner_outputs: InnerOutputs | None = None
     stream = event = None
 
     def __init__(self, handle: ReplayHandle) -> None:

@@ -18,6 +18,7 @@ from .backward import BackwardReplay
 from .call_guard import CallGuard
 from .checkpoint import Region
 from .context import GraphState, NodeWatch, ReplayContext, ReplayHandle, SteadyContext
+from .inner_outputs import InnerOutputs
 from .output_lender import OutputLender
 
 
@@ -35,6 +36,7 @@ class ForwardReplay:
         self._inputs, self._lender = record.inputs, OutputLender(record)
         self._stored = record.stored or None
         self._is_bare_output = record.layout.is_one_tensor
+        self._feeds = None if record.without_eager_route else record.feeds or None
         self._writes_inputs = bool(record.mutated_inputs or record.unversioned_inputs)
         self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
         # A caller can hold a static input only if an output aliases it, or through an export.
@@ -132,6 +134,8 @@ class ForwardReplay:
         if needs_anchor:
             edges = (*edges, self._anchor)
         outputs = autograd_node.apply(launch, call, kwargs, *tensors, *edges)
+        if self._feeds is not None:
+            call.inner_outputs = InnerOutputs(self._feeds, outputs)
         if not call.is_direct and edges and not routes.accumulators:
             for node in [output.grad_fn for output in outputs if output.grad_fn is not None][:1]:
                 routes.hold([following for following, _ in node.next_functions[len(tensors) :]])

@@ -51,8 +51,8 @@ class AttributeState:
         return {AttributePath(self._module, k): v for k, v in items if isinstance(v, Tensor)}
 
     def paths(self) -> list[AttributePath]:
-        """Return the attributes and buffers that the module has now."""
-        return [AttributePath(self._module, keys) for keys in self._own()]
+        """Return the attributes and buffers that the module has now, and its mode."""
+        return [AttributePath(self._module, keys) for keys in (*self._own(), ("training",))]
 
     def changes(self) -> Iterator[Change]:
         for keys, value in self._own().items():
