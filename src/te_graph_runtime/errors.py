@@ -75,6 +75,7 @@ class Cause(StrEnum):
     AUDIT = "audit"
     UNCAPTURABLE = "uncapturable"
     MEMORY = "memory"
+    STORED_HISTORY = "stored_history"
     # Eager calls that are no fallback.
     SETUP = "setup"
     NO_GRAPH = "no_graph"

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 from te_graph_runtime import FallbackWarning, graph_layers, graph_model
 from te_graph_runtime._first_use import learner, recurrence
@@ -182,3 +183,47 @@ def test_a_bad_option_is_refused_at_once(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         graph_model(model, **options)
     assert "forward" not in vars(model)
+
+
+class _Marked(torch.Tensor):
+    pass
+
+
+class _Discerning(Layer):
+    def forward(self, x, other):
+        scale = 1 + (x is other) + 2 * x.is_contiguous() + 4 * isinstance(other, _Marked)
+        return super().forward(x + other) * scale
+
+
+@pytest.mark.parametrize(
+    "unusual",
+    [
+        pytest.param(lambda x: (x, x), id="the same tensor"),
+        pytest.param(lambda x: (randn(WIDTH, 4).T, x), id="transposed"),
+        pytest.param(lambda x: (randn(), x.as_subclass(_Marked)), id="a subclass"),
+    ],
+)
+def test_what_a_forward_can_tell_of_its_arguments_is_part_of_the_kind(unusual):
+    def loss_of(model, step):
+        x, other = unusual(randn()) if step % 2 else (randn(), randn())
+        return model(x, other=other).as_subclass(torch.Tensor).square().mean() / 64
+
+    handle = trained(_Discerning(), loss_of, 16, audit=False, on_fallback="error")
+    assert (graph_count(handle), handle.stats.replays) == (2, 12)
+
+
+def test_forwards_that_never_get_a_backward_are_blamed_for_that(monkeypatch):
+    monkeypatch.setattr(learner, "REVIEW_INTERVAL", 64)
+    handle = graph_model(model := nn.Sequential(Layer()))
+    with pytest.warns(FallbackWarning, match=r"await their backward.*no_grad"):
+        kept = [model(randn()) for _ in range(70)]
+    assert len(kept) > handle.stats.eager["order"] > handle.stats.replays > 0
+
+
+def test_computed_parameters_run_eagerly_and_leave_the_graphs_alone():
+    def loss_of(model, step):
+        doubled = {name: 2 * value for name, value in model.named_parameters()}
+        return torch.func.functional_call(model, doubled, randn()).mean() + one_call(model, step)
+
+    with pytest.warns(FallbackWarning, match="functional_call"):
+        assert graphed_units(trained(Layer(), loss_of)) == [""]

@@ -236,3 +236,9 @@ def test_the_handle_reports_describes_and_resets():
     train(model)
     assert (graph_count(handle), handle.memory_bytes, handle.stats.replays) == (0, 0, 10)
     assert [set(vars(module)) for module in model.modules()] == before
+
+
+def test_a_graphed_model_can_be_exported():
+    handle = trained(model := Layer(dropout=0.0), steps=4)
+    close(torch.export.export(model, (x := randn(),)).module()(x), model(x))
+    assert handle.stats.replays == 3

@@ -11,7 +11,7 @@ from torch import nn
 from te_graph_runtime import FallbackError, FallbackWarning, graph_model
 from te_graph_runtime._first_use import learner
 from tests import launches
-from tests.support import close, randn
+from tests.support import close, linear, randn
 from tests.training import Layer, Net, graphed_units, one_call, train, trained
 
 LOG = []
@@ -195,3 +195,72 @@ def test_compiling_afterwards_compiles_the_whole_model_and_the_report_says_what_
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     close(train(compiled, steps=3)[0][-1][0], train(twin, steps=3)[0][-1][0])
     assert "pass what torch.compile has returned" in str(handle)
+
+
+def _new_memory(layer):
+    layer.bias.data = layer.bias.data + 1
+
+
+def _new_parameter(layer):
+    layer.bias = nn.Parameter(layer.bias.detach() + 1, layer.bias.requires_grad)
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+@pytest.mark.parametrize("update", [_new_memory, _new_parameter])
+def test_a_refused_capture_takes_back_its_updates_of_a_parameter(update, is_trainable):
+    class Momentum(Middle):
+        def forward(self, x):
+            update(self.key)
+            return self.inner(x) + self.key.bias.detach()
+
+    middle = Momentum()
+    middle.key = linear().requires_grad_(is_trainable)
+    with pytest.warns(FallbackWarning, match="new memory"):
+        assert "middle.inner" in graphed_units(trained(Net(middle), steps=16))
+
+
+def test_a_loss_that_a_module_keeps_gets_its_gradient():
+    class Balanced(Middle):
+        def forward(self, x):
+            self.balance = x.square().mean()  # blamed
+            return self.inner(x)
+
+    with pytest.warns(FallbackWarning, match=f"keeps `balance` at {blamed_line(Balanced)}"):
+        handle = trained(Net(Balanced()), lambda m, step: one_call(m, step) + m.middle.balance)
+    assert graphed_units(handle) == ["stack", "middle.inner", "last"]
+
+
+def test_a_value_that_fails_two_audits_is_left_out_of_the_graphs():
+    settings = {"scale": 1.0}
+
+    class Reading(Middle):
+        def forward(self, x):
+            return self.inner(x) * settings["scale"]
+
+    def loss_of(model, step):
+        settings["scale"] = 1.0 + step % 2
+        return one_call(model, step)
+
+    twin, handle = copy.deepcopy(model := Reading()), graph_model(model, on_fallback="silent")
+    train(model, loss_of, 20)
+    twin.load_state_dict(model.state_dict())
+    close(train(model, loss_of), train(twin, loss_of))
+    assert "inner" in graphed_units(handle)
+
+
+def test_the_report_forgets_a_hook_that_is_gone(monkeypatch):
+    monkeypatch.setattr(learner, "BLOCKER_LIFE", 4)
+    handle = graph_model(model := Net())
+    with model.middle.register_forward_hook(lambda *_: None):
+        train(model, steps=4)
+        assert "has a hook" in str(handle)
+    train(model)
+    assert "has a hook" not in str(handle)
+
+
+def test_a_warning_comes_if_a_hook_leaves_nothing_to_graph(monkeypatch):
+    monkeypatch.setattr(learner, "REVIEW_INTERVAL", 8)
+    model = nn.Sequential(linear(), linear())
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.warns(FallbackWarning, match="has a hook.*Most calls run eagerly"):
+        trained(model)

@@ -56,7 +56,7 @@ def has_waited(error: Exception) -> bool:
 def summary(error: Exception) -> str:
     """Say in one line, to follow a module's name, why its capture failed."""
     if has_waited(error):
-        return f"waits for the GPU, as .item() or a data-dependent shape does,{_users_line(error)}"
+        return f"waits for the GPU{_users_line(error)}, as .item() or a data-dependent shape does"
     message = vars(error).get(_OWN_MESSAGE, str(error))
     reason = re.split(r"\.\s|\n|\.$", message)[0] or type(error).__name__
     return f"cannot be captured{_users_line(error)} ({reason})"

@@ -66,6 +66,8 @@ FOR_MODELS: Advice = {
     Cause.STRUCTURE: "Pass tensors in tuples, lists or dicts; for a KV cache, use_cache=False",
     Cause.CONSTANT: "Pass it as a tensor on the GPU",
     Cause.HOOK: "A larger part is graphed once that hook is gone",
+    Cause.STORED_HISTORY: "Return it from the forward, or store it detached",
+    Cause.ORDER: "Run a forward that gets no backward under torch.no_grad()",
     Cause.MEMORY: "Raise memory_budget, or pad to fewer shapes",
     Cause.COLLECTIVE: "To graph collectives too, give graph_layers a run on every rank",
     Cause.TRANSFORM: "Calls outside that context replay",

@@ -14,6 +14,7 @@ from typing import Any
 
 from .._adapters import huggingface
 from .._core import trees
+from . import argument_layout
 
 
 @dataclass
@@ -53,7 +54,8 @@ def adapted(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(forward, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs, updates = huggingface.recording_cache_updates(args, kwargs)
+        original = argument_layout.unmarked(args, kwargs)
+        args, kwargs, updates = huggingface.recording_cache_updates(*original)
         result = forward(*args, **kwargs)
         if has_objects := any(map(is_new, trees.opaque_objects(result))):
             result = trees.replaced(result, state_of)

@@ -12,6 +12,7 @@ from .._capture import diagnosis
 from .._compat import distributed, modes, torch_private, transformers
 from .._core.introspection import line_of
 from .._graphs import delayed_wgrad
+from .._graphs.records import CapturedLayer
 from ..errors import PACKAGE, Cause, Mismatch
 
 #: Under DDP, a unit may hold a bucket's worth of gradients, or this share of them all.
@@ -71,6 +72,21 @@ def of_failure(module: nn.Module, error: Exception) -> tuple[object, Mismatch]:
     is_its_code = diagnosis.has_waited(error) and not kind.__module__.startswith("torch.")
     blocker = Mismatch(Cause.UNCAPTURABLE, f"{kind.__name__} {diagnosis.summary(error)}")
     return kind if running and is_its_code else culprit, blocker
+
+
+def of_record(record: CapturedLayer) -> tuple[nn.Module, Mismatch] | None:
+    """Return a module that the capture shows must stay eager, and why."""
+    if record.obstacle is not None:
+        return record.module, record.obstacle
+    if record.draws_on_the_host:
+        return record.module, Mismatch(Cause.HOST_RANDOM, "it draws random numbers on the CPU")
+    for path in record.stored.dead_ends:
+        kind = type(path.module)
+        if not kind.__module__.startswith("torch."):  # Such as the weight of `spectral_norm`.
+            line = line_of(kind.forward, f"^{path.name}$")
+            words = f"{kind.__name__} keeps `{path.name}`{line}, through which a gradient may flow"
+            return path.module, Mismatch(Cause.STORED_HISTORY, words)
+    return None
 
 
 def trainable_bytes(module: nn.Module) -> int:

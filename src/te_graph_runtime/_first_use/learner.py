@@ -18,7 +18,7 @@ from .._core.fallbacks import Reporter
 from .._core.log import logger
 from .._dispatch.graphed_callable import GraphedCallable
 from ..errors import Cause, Mismatch
-from .blockers import Blockers, of_failure, trainable_bytes
+from .blockers import Blockers, of_failure, of_record, trainable_bytes
 from .call_kind import CallKind, Churn
 from .capture import CallCapturer, needs_backward
 from .memory_budget import MemoryBudget
@@ -34,6 +34,9 @@ GPU_BOUND = 1.25
 
 _NO_ROOM = Mismatch(Cause.MEMORY, "its graphs would not fit into the memory budget")
 _NO_MEMORY = Mismatch(Cause.MEMORY, "its capture ran out of memory")
+_AWAITED = Mismatch(Cause.ORDER, "more forwards await their backward than it has graphs for")
+_COMPUTED = Mismatch(Cause.PARAMETER, "its parameters are computed, as under functional_call")
+_MAYBE_WRONG = "Its last replays may have been wrong."
 _SELDOM_REPEATS = "most of its calls are of kinds that recur too seldom to repay a capture"
 
 
@@ -110,6 +113,9 @@ class Learner:
         if not kind.recurs:
             return Route(Cause.WARMUP)
         if not self._recurrence.can_afford_a_capture(self.calls, self._unit.stats.replays):
+            if mismatch is not None and mismatch.cause is Cause.ORDER:
+                self.reasons[Cause.ORDER] = _AWAITED
+                return Route(Cause.ORDER)
             return Route(Cause.CAPTURE_TIME)
         if kind.survey is not None and not kind.is_due:
             return Route(Cause.WARMUP)
@@ -121,10 +127,16 @@ class Learner:
         return self._capture(call, survey, kind.surveyed_at)
 
     def follow_audit(self, finding: Mismatch) -> None:
-        """Drop the graph that an audit has retired. Its kind of call can then be captured again."""
+        """Drop the graph that an audit has retired. Its kind of call can then be captured again,
+        unless that graph already was: what changes twice will go on changing."""
+        retired = [each for each in self.variants if each.replay.guard.obstacle is finding]
         self.variants.free(Variant.is_spent)
-        if finding is not self.reasons.get(Cause.AUDIT):
-            self._report(finding, "Its last replays may have been wrong. It will be captured again")
+        if any(variant.follows_an_audit for variant in retired):
+            self._shared.blockers.reveal(self._module, self._module.training, finding)
+            self._blocker(is_urgent=True)
+            self._report(finding, f"{_MAYBE_WRONG} From now on only its parts are graphed")
+        elif finding is not self.reasons.get(Cause.AUDIT):
+            self._report(finding, f"{_MAYBE_WRONG} It will be captured again")
 
     def reject_last_graph(self, mismatch: Mismatch) -> None:
         """A graph that may not serve the very call it was captured for would serve no other."""
@@ -147,6 +159,8 @@ class Learner:
     def _blocker(self, is_urgent: bool = False) -> Mismatch | None:
         blocker, until = self._blocked.get(training := self._module.training, (None, 0))
         if is_urgent or (self.calls >= until and (blocker or not until)):
+            if blocker is not None:
+                self.reasons.pop(blocker.cause, None)
             blocker = self._shared.blockers.of(self._module)
             self._blocked[training] = blocker, self.calls + BLOCKER_LIFE
             if blocker is not None:
@@ -157,7 +171,7 @@ class Learner:
         self._shared.blockers.reveal(culprit, self._module.training, blocker)
         self._blocker(is_urgent=True)
         if blocker.cause is not Cause.COLLECTIVE:
-            self._report(blocker, "That stays eager, and the parts around it are graphed")
+            self._report(blocker, "That stays eager, and only parts around it can be graphed")
         return Route(blocker=blocker)
 
     def _refuse(self, key: Hashable, reason: Mismatch, calls: float = REFUSAL_LIFE) -> Route:
@@ -189,6 +203,9 @@ class Learner:
 
     def _capture(self, call: CallKind, survey: Survey, surveyed_at: int) -> Route:
         shared, budget, has_backward = self._shared, self._shared.budget, needs_backward()
+        if not all(parameter.is_leaf for parameter in self._module.parameters()):
+            self._report(_COMPUTED, "Such calls run eagerly")
+            return Route(Cause.PARAMETER)
         self.variants.free(Variant.is_spent)
         pool = self.variants.idle_pool()
         budget.note_uses(shared.calls)
@@ -217,11 +234,10 @@ class Learner:
             return self._refuse(call.key, _NO_MEMORY) if is_memory else self._block(*failure)
         record = dataclasses.replace(record, name=self._unit.name)
         variant = self.variants.add(record, pool, call.key, survey.stopwatch.seconds)
-        pool.last_used = shared.calls
-        if record.obstacle or record.draws_on_the_host:
+        pool.last_used, variant.follows_an_audit = shared.calls, Cause.AUDIT in self.reasons
+        if found := of_record(record):
             self.variants.free(lambda each: each is variant)
-            draws = Mismatch(Cause.HOST_RANDOM, "it draws random numbers on the CPU")
-            return self._block(self._module, record.obstacle or draws)
+            return self._block(*found)
         if not budget.make_room(0, surveyed_at, pool):
             self._too_large[has_backward] = call.bytes
             pool.evict()
@@ -234,7 +250,10 @@ class Learner:
         self.variants.free(lambda each: each.is_spent() or each.has_stayed_stale())
         eager = self._unit.stats.eager
         recent, self._eager_at_review = eager - self._eager_at_review, eager.copy()
-        cause = max((Cause.WARMUP, Cause.CAPTURE_TIME), key=recent.__getitem__)
-        if recent[Cause.WARMUP] + recent[Cause.CAPTURE_TIME] > REVIEW_INTERVAL / 2:
-            self.reasons[cause] = reason = Mismatch(cause, _SELDOM_REPEATS)
-            self._shared.reporter.report(self._unit.name, reason, "They run eagerly", False)
+        causes = [Cause.WARMUP, Cause.CAPTURE_TIME, Cause.ORDER]
+        if not self._shared.budget.pools:  # These are no news while other parts have graphs.
+            causes += Cause.HOOK, Cause.STRUCTURE
+        if sum(recent[cause] for cause in causes) > REVIEW_INTERVAL / 2:
+            cause = max(causes, key=recent.__getitem__)
+            reason = self.reasons.setdefault(cause, Mismatch(cause, _SELDOM_REPEATS))
+            self._shared.reporter.report(self._unit.name, reason, "Most calls run eagerly", False)

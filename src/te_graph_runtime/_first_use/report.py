@@ -12,7 +12,8 @@ from .tree import UnitTree
 from .unit import Unit
 
 _NO_CALLS = (
-    "No module has been called yet. Calls that torch.compile traces do not count: to graph a"
+    "Nothing that could get a graph has been called yet. One of torch's single layers, such as a"
+    " Linear, gets none by itself. Calls that torch.compile traces do not count either: to graph a"
     " compiled model, pass what torch.compile has returned."
 )
 

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -29,6 +30,7 @@ from .._compat import modes, te, torch_private
 from .._dispatch.graphed_callable import GraphedCallable
 from .._replay import checkpoint
 from ..errors import Cause, FallbackError, Mismatch
+from . import argument_layout
 from .adapted_forward import AdaptedResult, adapted
 from .learner import Learner, Shared
 from .variants import Variants
@@ -95,11 +97,17 @@ class Unit(GraphedCallable):
         if self._cache_adapter is not None:
             args, kwargs, cache = self._cache_adapter.without_cache(args, kwargs)
         self._cache = cache
+        marked_args, kwargs = argument_layout.marked(args, kwargs)
         try:
-            result = super().__call__(*args, **kwargs)
+            result = super().__call__(*marked_args, **kwargs)
         finally:
             self._cache = None
         return result.finished(cache) if type(result) is AdaptedResult else result
+
+    @property
+    def __code__(self) -> CodeType:
+        """``torch.export`` reads this of a forward, before it traces the original."""
+        return self.original.__code__
 
     def reset(self) -> None:
         self._is_reset = True
@@ -185,6 +193,7 @@ class Unit(GraphedCallable):
         return self._call_forward(args, kwargs)
 
     def _call_forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = argument_layout.unmarked(args, kwargs)
         if self._cache is not None:
             args, kwargs = huggingface.with_cache(args, kwargs, self._cache)
         return self.original(*args, **kwargs)

@@ -34,6 +34,8 @@ class Variant:
         """It joins `gainless` if its replays turn out to be no faster than `eager_seconds`."""
         self.replay, self.pool, self.key, self._gainless = replay, pool, key, gainless
         self._eager_seconds = eager_seconds
+        #: Whether an audit had retired another graph of the unit before this one was captured.
+        self.follows_an_audit = False
         self._seconds: list[float] = []
         record = replay.record
         self._addresses = None if record.stage else _addresses(record.module)

@@ -75,6 +75,12 @@ class StoredState:
         self._places = [(change.path, change.how) for change in changes]
         self._template = trees.template("", [change.value for change in changes], host=True)
         named = [(t, c.path.name) for c in changes for t in trees.all_tensors(c.value)]
+        #: The places of the tensors that would have had a history in eager.
+        self.dead_ends = [
+            change.path
+            for change in changes
+            if any(tensor.grad_fn is not None for tensor in trees.all_tensors(change.value))
+        ]
         self._order = [id(tensor) for tensor, _ in named]
         outputs = {
             (memory.address(r), r.dtype): i for i, r in enumerate(roots) if memory.address(r)
