@@ -4,7 +4,7 @@ They pack a layer's gradients, skip autograd for inference and check each call a
 Graphs are allocated when they are captured, with one synchronisation for all.
 
 Upstream: not sent
-Taken over by: _seams/capture.py, _replay/, _dispatch/
+Taken over by: _seams/capture.py, _replay/, _dispatch/, _guards/quantization.py
 Test: tests/replay/test_replay_cost.py::test_host_operators_do_not_grow_with_parameters_or_inputs
 """
 
@@ -85,3 +85,8 @@ def apply(module: Module) -> None:
         """
     )
     inner.watch(*BYPASSED)
+    # Our session calls the modules that it was given at the start, and finds their parameters.
+    inner.watch("func", "module_params_with_grad", "per_callable_static_input_surfaces")
+    # The first now runs once and not on every call. The second no longer calls torch's function.
+    module.scope("_register_fp8_modules").watch()
+    module.scope("_graph_context_wrapper").watch()

@@ -70,6 +70,26 @@ CHANGES = {
         "    def detach():\n        sample_kwargs[0].clear()\n    detach()\n    mempool = ",
         r"\+ *sample_kwargs\[0\].clear",
     ),
+    "code that we run once instead of on every call": (
+        "fp8_recipe = FP8GlobalStateManager.get_fp8_recipe()",
+        "fp8_recipe = FP8GlobalStateManager.get_fp8_recipe(); gc.collect(2)",
+        r"\+ *gc.collect\(2\)",
+    ),
+    "a new class in a hook that we give only to known ones": (
+        "elif isinstance(module, BasicOperation):",
+        "elif isinstance(module, (BasicOperation, torch.nn.GELU)):",
+        r"(?s)_compat/te.py.*\+.*GELU",
+    ),
+    "a callable that is wrapped before we take it": (
+        " args = sample_args[per_callable_fwd_idx]",
+        f" func = torch.no_grad()(func)\n{' ' * 20}args = sample_args[per_callable_fwd_idx]",
+        r"\+ *func = torch.no_grad",
+    ),
+    "an argument for a function of torch's that we replace": (
+        "    gc_is_enabled = gc.isenabled()",
+        "    kwargs.setdefault('stream', None)\n    gc_is_enabled = gc.isenabled()",
+        r"\+ *kwargs.setdefault",
+    ),
     "what only discarded code reads": (
         "import tree_unflatten as",
         "import tree_map as",
