@@ -40,6 +40,7 @@ def unlisted(upstream: Upstream, graph: str, package: Path) -> list[str]:
     return [
         f"upstream uses `{use}`, but `{stand_in.name}` in {ADAPTER}, which stands in when TE is"
         f" absent, has no `{use.attribute}`. Add it there, with a value if it can run without TE."
+        " If a supported release lacks it, patch the call to go through that module instead."
         for use in sorted(_uses(upstream.source, upstream) & _uses(graph, upstream))
         if (stand_in := stand_ins.get(_imports(upstream.source)[use.name].name))
         and use.attribute not in bound_in(stand_in)

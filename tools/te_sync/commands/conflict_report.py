@@ -29,7 +29,8 @@ def of(generation: Generation, pinned: Generation | None = None) -> str:
         f"job, give it absorbed(). `--show {failed[0].name}` prints the file as that patch sees it."
         '\nSee "Resolve a conflict" in UPSTREAM.md.'
     )
-    title = f"{len(failed)} of {len(generation.outcomes)} patches do not apply to {pin}."
+    names = ", ".join(patch.name for patch in failed)
+    title = f"{len(failed)} of {len(generation.outcomes)} patches do not apply to {pin}: {names}."
     return "\n\n".join([title, *_sections(generation, pinned), advice])
 
 

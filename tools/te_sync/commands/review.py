@@ -94,7 +94,8 @@ def _statuses(there: Generation, here: Generation) -> str:
         )
         for name in {**new, **old}
     )
-    return markdown.table(["Patch", "Before", "After"], rows)
+    changed = [row for row in rows if row[1] != row[2]]
+    return markdown.table(["Patch", "Before", "After"], changed) if changed else "No change.\n"
 
 
 def _ours(there: Generation, here: Generation) -> Iterator[str]:

@@ -76,7 +76,7 @@ def check(project: Project) -> str:
         raise ConflictError(
             "The lock, the patches and the generated files disagree:\n"
             + "\n".join(states)
-            + "\nRun `python tools/sync.py` and commit the result."
+            + "\nRun `python tools/sync.py` and commit any tracked file that it changes."
         )
     hint = " Run `python tools/sync.py` to generate the runtime." if absent else ""
     return f"Up to date with {generation.upstream.pin}.{hint}"
