@@ -29,8 +29,8 @@ RETURNED = ("_dispatch.graphed_callable:GraphedCallable", "_core.fallbacks:Stats
 
 #: A constant cannot have a docstring.
 CONSTANTS = {
-    "UPSTREAM_TE_COMMIT": "The commit of that version, or None if it is not known.",
-    "UPSTREAM_TE_GRAPH_PATH": "The path, within TE, of the file that it was generated from.",
+    "UPSTREAM_TE_COMMIT": "The commit of TE that the runtime comes from, or None if it is unknown.",
+    "UPSTREAM_TE_GRAPH_PATH": "The path, within TE, of the file that the runtime comes from.",
     "UPSTREAM_TE_VERSION": "The version of TE that the runtime was generated from.",
 }
 

@@ -64,7 +64,7 @@ def describe(
     Parameters
     ----------
     graphed
-        A graphed module or callable, a tuple of them, or a `GraphedLayers`.
+        A graphed module or callable, a tuple of them, a `GraphedLayers` or a `GraphedModel`.
     picture
         A path at which to draw the graphs. The file gets the suffix ``.dot``, and an ``.svg`` is
         written too if Graphviz is installed. This needs a capture with ``keep_graph=True``, and the

@@ -1,4 +1,4 @@
-"""The seam to CUDA: streams, stream capture and recovery from a failed one."""
+"""The seam to CUDA: streams, generators, memory, timing, and stream capture with its failures."""
 
 from __future__ import annotations
 
