@@ -107,6 +107,8 @@ def test_an_output_outlives_its_graph(end):
     del graphed
     gc.collect()
     torch.cuda.empty_cache()
+    storage = kept.untyped_storage()
+    assert end == "reset" or "buffer" in vars(storage)  # Freed memory may keep its values.
     both(pair(), step)
     close(kept, twin(x))
 

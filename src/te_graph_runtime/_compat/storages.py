@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,15 @@ def unowned(storage: UntypedStorage) -> UntypedStorage:
     """Return a storage over the same memory that does not keep it allocated."""
     details = storage.data_ptr(), storage.device, storage.nbytes()
     return _C._construct_storage_from_data_pointer(*details)  # type: ignore[no-any-return]
+
+
+def keep_attributes(holder: object, held: list[UntypedStorage]) -> None:
+    """Keep the storages that are in this list out of the garbage that `holder` may become.
+
+    On torch 2.8, the collector empties the ``__dict__`` of a storage that only a cycle refers
+    to, even while tensors still use it.
+    """
+    weakref.finalize(holder, held.clear).atexit = False
 
 
 def use_counter(storage: UntypedStorage) -> Callable[[], int]:

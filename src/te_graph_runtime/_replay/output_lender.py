@@ -58,6 +58,9 @@ class OutputLender:
         self.is_lending = False
         #: What callers get aliases of. `users` equals `idle_users` while they hold none.
         self.lent = self._static
+        self._aliases: list[UntypedStorage] = []
+        storages.keep_attributes(self, self._aliases)
+        storages.keep_attributes(self, list(self._groups))
         if self._can_lend:
             self._renew()
 
@@ -94,7 +97,7 @@ class OutputLender:
         self._renew()
 
     def _renew(self) -> None:
-        lent, self._aliases = list(self._static), list(map(storages.unowned, self._groups))
+        lent, self._aliases[:] = list(self._static), map(storages.unowned, self._groups)
         with torch.inference_mode(False):
             for alias, (buffer, indices) in zip(self._aliases, self._groups.items(), strict=True):
                 vars(alias)["buffer"] = buffer  # A caller may outlive the graph.
