@@ -6,18 +6,11 @@ import peft
 import torch
 import transformers
 
+import models
 import timing
 from te_graph_runtime import graph_layers
 
-CONFIG = transformers.LlamaConfig(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    use_cache=False,
-)
+CONFIG = models.llama_config(layers=30)
 
 
 def training_step(model, batch, **options):

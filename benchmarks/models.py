@@ -24,19 +24,25 @@ def bert_model():
     return transformers.BertForSequenceClassification(transformers.BertConfig())
 
 
-def lora_model():
-    import peft
+def llama_config(layers):
     import transformers
 
-    config = transformers.LlamaConfig(
+    return transformers.LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
         intermediate_size=1536,
-        num_hidden_layers=12,
+        num_hidden_layers=layers,
         num_attention_heads=9,
         num_key_value_heads=3,
         use_cache=False,
     )
+
+
+def lora_model():
+    import peft
+    import transformers
+
+    config = llama_config(layers=12)
     adapter = peft.LoraConfig(r=8, target_modules="all-linear")
     return peft.get_peft_model(transformers.LlamaForCausalLM(config), adapter)
 
