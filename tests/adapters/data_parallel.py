@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import te_graph_runtime
+from tests.ranks import train_on_rank
 from tests.support import DEVICE, Block, close, linear, randn
 
 
@@ -20,18 +21,7 @@ def build():
 
 
 def train(model, no_sync):
-    """Three steps of two microbatches, with other data on each rank. Returns the losses."""
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    torch.manual_seed(1 + dist.get_rank())
-    for _ in range(3):
-        for context in (no_sync(model), contextlib.nullcontext()):
-            with context:
-                loss = model(randn()).float().square().mean()
-                loss.backward()
-            losses.append(loss.detach())
-        optimizer.step()
-        optimizer.zero_grad()
-    return losses
+    return train_on_rank(model, no_sync, rows=[4] * 3, lr=0.1)
 
 
 def ddp():

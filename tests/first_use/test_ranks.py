@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from te_graph_runtime import graph_model
-from tests.ranks import on_ranks
-from tests.support import DEVICE, WIDTH, close, randn
+from tests.ranks import on_ranks, train_on_rank
+from tests.support import DEVICE, close
 from tests.training import Layer, Net, graphed_units
 
 pytestmark = pytest.mark.slow
@@ -24,18 +24,9 @@ def build(middle=None):
 
 
 def train(model, no_sync=lambda _: contextlib.nullcontext()):
-    """Steps of two microbatches. Rank 0 has one shape, and rank 1 has three."""
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), []
-    torch.manual_seed(1 + dist.get_rank())
-    for step in range(12):
-        for context in (no_sync(model), contextlib.nullcontext()):
-            with context:
-                loss = model(randn(4 + dist.get_rank() * (step % 3), WIDTH)).float().square().mean()
-                loss.backward()
-            losses.append(loss.detach())
-        optimizer.step()
-        optimizer.zero_grad()
-    return losses
+    """Rank 0 has one shape, and rank 1 has three."""
+    rows = [4 + dist.get_rank() * (step % 3) for step in range(12)]
+    return train_on_rank(model, no_sync, rows, lr=0.02)
 
 
 def ddp():
