@@ -18,6 +18,7 @@ RUNS = {
     "bert, padded to the longest": (models.bert_model, 8, 1, 1.15),
     "bert, no shape twice": (models.bert_model, 1, None, 1 / 1.05),
 }
+MODELS = ["small", "bert", "lora", "vit", "large"]
 #: The most time that a step may take: of the model graphed by hand, and for *large* of eager.
 STEP_TARGET, LARGE_TARGET = 1.2, 1.05
 
@@ -81,7 +82,7 @@ def compare_steps(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=RUNS)
-    parser.add_argument("--models", nargs="*", choices=models.NAMES, default=models.NAMES)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
     parser.add_argument("--steps", type=int, default=400, help="the length of a Trainer run")
     options = parser.parse_args()
     for name in options.runs:

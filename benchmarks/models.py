@@ -67,12 +67,51 @@ def _lora():
     return Task(lora_model().bfloat16(), (tokens, tokens), _language_loss)
 
 
+def _image_loss(model, images, labels):
+    return functional.cross_entropy(model(images), labels)
+
+
 def _vit():
     import timm
 
     model = timm.create_model("vit_tiny_patch16_224", drop_path_rate=0.1).bfloat16()
     batch = torch.randn(8, 3, 224, 224).bfloat16(), torch.randint(1000, (8,))
-    return Task(model, batch, lambda m, images, labels: functional.cross_entropy(m(images), labels))
+    return Task(model, batch, _image_loss)
+
+
+class ActorCritic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = (
+            nn.Sequential(
+                nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, size)
+            )
+            for size in (8, 1)
+        )
+
+    def forward(self, observations):
+        return self.actor(observations).log_softmax(-1), self.critic(observations).squeeze(-1)
+
+
+def _clipped_loss(model, observations, actions, old_log_odds, advantages, returns):
+    log_odds, values = model(observations)
+    ratio = (log_odds.gather(-1, actions).squeeze(-1) - old_log_odds).exp()
+    gain = torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+    entropy = -(log_odds.exp() * log_odds).sum(-1).mean()
+    return 0.5 * (values - returns).square().mean() - gain - 0.01 * entropy
+
+
+def _ppo():
+    batch = torch.randn(256, 32), torch.randint(8, (256, 1)), -2 * torch.ones(256)
+    return Task(ActorCritic(), (*batch, torch.randn(256), torch.randn(256)), _clipped_loss)
+
+
+def _resnet():
+    import timm
+
+    model = timm.create_model("resnet50").bfloat16().to(memory_format=torch.channels_last)
+    images = torch.randn(32, 3, 224, 224).bfloat16().to(memory_format=torch.channels_last)
+    return Task(model, (images, torch.randint(1000, (32,))), _image_loss)
 
 
 _BUILDERS = {
@@ -81,8 +120,9 @@ _BUILDERS = {
     "lora": _lora,
     "vit": _vit,
     "large": lambda: _blocks("large"),
+    "ppo": _ppo,
+    "resnet": _resnet,
 }
-NAMES = list(_BUILDERS)
 
 
 def task(name):

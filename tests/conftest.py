@@ -9,7 +9,7 @@ import torch
 
 from tests import launches
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.steps")
 
 ROOT = Path(__file__).parent.parent
 
@@ -57,6 +57,12 @@ def pytest_runtest_call(item):
     if counts.keys() == {"capture"} and not item.get_closest_marker("no_replay"):
         pytest.fail("It captured and never replayed. If that is meant, mark it `no_replay`.", False)
     return result
+
+
+@pytest.fixture(autouse=True)
+def clock(request, monkeypatch):
+    if request.node.get_closest_marker("real_clock") and torch.cuda.is_available():
+        monkeypatch.setattr("te_graph_runtime._compat.cuda.Stopwatch", launches.Stopwatch.real)
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 import weakref
 
 import torch
@@ -21,7 +22,6 @@ _capturing = []
 _pools = {}
 _reservations = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
-_replays = itertools.count()
 
 
 class _Reservation:
@@ -79,6 +79,10 @@ class _Recorder(TorchDispatchMode):
         self.operations, self.allocated, self.originals = [], {}, {}
         self._reservation = reservation
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
@@ -113,7 +117,6 @@ class _Recorder(TorchDispatchMode):
 
 class _Replayable:
     def replay(self):
-        next(_replays)
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
             for reference in self._pool[self._pool.index(weakref.ref(self)) + 1 :]:
                 for storage in later.allocated.values() if (later := reference()) else ():
@@ -161,17 +164,6 @@ class Stream:
         pass
 
     wait_event = wait_stream
-
-
-class Stopwatch(contextlib.AbstractContextManager):
-    """Replays are slow here. By this clock, all eager code is bound by launches."""
-
-    def __enter__(self):
-        self._start = next(_replays)
-        return self
-
-    def __exit__(self, *error):
-        self.seconds = self.host_seconds = 1e-3 if next(_replays) == self._start + 1 else 1e-4
 
 
 def _pool_sizes():
@@ -228,6 +220,12 @@ def _recorded_set_rng_state(state):
 
 def install():
     from te_graph_runtime._compat import cuda
+    from te_graph_runtime._variables import python_trace
+
+    python_trace.UNTRACED.add(__name__)
+    for name, module in sys.modules.items():
+        if name.startswith("torch.optim.") and hasattr(module, "_get_capturable_supported_devices"):
+            module._get_capturable_supported_devices = lambda **_: ["cpu"]
 
     def pool_handle():
         return 0, next(_numbers)
@@ -248,7 +246,6 @@ def install():
     )
     vars(cuda).update(
         TYPE="cpu",
-        Stopwatch=Stopwatch,
         allocated_bytes=int,
         available=lambda: True,
         free_bytes=lambda: 1 << 34,

@@ -1,7 +1,7 @@
 """Count the captures and launches of CUDA graphs, real or stand-in.
 
 An eager call gives eager's result too, so only these counts show that a test reached a graph. They
-know nothing of the runtime, and hold no graph or tensor.
+do not come from the runtime, and hold no graph or tensor.
 """
 
 import collections
@@ -12,7 +12,22 @@ import torch
 _counts = collections.Counter()
 
 
+class Stopwatch(contextlib.AbstractContextManager):
+    """By this clock, all eager code is bound by launches. A real one would find that replays are
+    slow on the stand-in, and that a GPU which many tests share is busy."""
+
+    def __enter__(self):
+        self._start = _counts.total()
+        return self
+
+    def __exit__(self, *error):
+        self.seconds = self.host_seconds = 1e-3 if _counts.total() == self._start else 1e-4
+
+
 def install():
+    from te_graph_runtime._compat import cuda
+
+    Stopwatch.real, cuda.Stopwatch = cuda.Stopwatch, Stopwatch
     # The base class, because the runtime launches without CUDAGraph's Python wrapper.
     graph, base = torch.cuda.CUDAGraph, torch.cuda.CUDAGraph.__base__
     capture_end, replay = graph.capture_end, base.replay

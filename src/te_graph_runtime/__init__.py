@@ -24,6 +24,7 @@ from .errors import (
 from .layers import GraphedLayers, GraphedModel, graph_layers
 from .model import graph_model
 from .pipeline import PipelineOrder, pipeline_order
+from .step import GraphedStep, graph_step
 from .swap import replace_in_te
 
 __all__ = [
@@ -37,12 +38,14 @@ __all__ = [
     "GraphInfo",
     "GraphedLayers",
     "GraphedModel",
+    "GraphedStep",
     "MissingTransformerEngine",
     "PipelineOrder",
     "ReplayError",
     "describe",
     "graph_layers",
     "graph_model",
+    "graph_step",
     "make_graphed_callables",
     "pipeline_order",
     "replace_in_te",

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from .step import GraphedStep
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -22,9 +24,10 @@ class GraphInfo:
     Attributes
     ----------
     module
-        The module's name.
+        The name of the module or the step.
     kind
-        The pass that the graph runs: ``"forward"``, ``"backward"`` or ``"wgrad"``.
+        The pass that the graph runs: ``"forward"``, ``"backward"``, ``"wgrad"`` or ``"step"``. A
+        step that is several graphs has ``"step, part 0"`` and so on.
     inputs, outputs
         The static tensors by name, each as text such as ``float32[4, 8]``.
     static_bytes
@@ -40,6 +43,13 @@ class GraphInfo:
         cuda.core is installed.
     kernels
         The number of kernels by demangled name. It is None whenever `nodes` is.
+    branches
+        How many of its kernels may run side by side.
+    critical_path_seconds
+        The time of its longest chain of kernels that depend on each other, which no number of
+        branches can beat. It is None until the graph has had its trial of branches.
+    gain
+        How many times as fast as the serial graph it was in that trial.
     """
 
     module: str
@@ -52,6 +62,9 @@ class GraphInfo:
     fallbacks: dict[str, int]
     nodes: dict[str, int] | None
     kernels: dict[str, int] | None
+    branches: int = 1
+    critical_path_seconds: float | None = None
+    gain: float | None = None
 
 
 def describe(
@@ -64,7 +77,7 @@ def describe(
     Parameters
     ----------
     graphed
-        A graphed module or callable, a tuple of them, a `GraphedLayers` or a `GraphedModel`.
+        A graphed module or callable, a tuple of them, or the handle of any other entry point.
     picture
         A path at which to draw the graphs. The file gets the suffix ``.dot``, and an ``.svg`` is
         written too if Graphviz is installed. This needs a capture with ``keep_graph=True``, and the
@@ -82,35 +95,38 @@ def describe(
     from ._compat import cuda, graph_nodes
     from ._inspect import captured_passes, drawing
 
-    callables = captured_passes.callables_in(graphed)
+    is_a_step = isinstance(graphed, GraphedStep)
+    callables = [] if is_a_step else captured_passes.callables_in(graphed)
     pool_sizes = cuda.pool_sizes()
-    rows, drawn = [], []
-    for each in callables:
-        for replay in each.replays:
-            can_walk = replay.record.options.keep_graph and (picture or graph_nodes.is_available())
-            for one in captured_passes.passes_of(each, replay):
-                with torch.cuda.device(one.graph.device):
-                    nodes = graph_nodes.read(one.graph.cuda_graph) if can_walk else None
-                kernels = Counter(node.name for node in nodes or () if node.kind == "kernel")
-                rows.append(
-                    GraphInfo(
-                        each.name,
-                        str(one.kind),
-                        _texts(one.inputs),
-                        _texts(one.outputs),
-                        sum(t.nbytes for t in (*one.inputs.values(), *one.outputs.values())),
-                        pool_sizes.get(one.graph.pool.handle, 0),
-                        one.replays,
-                        dict(each.stats.fallbacks) if one.kind == "forward" else {},
-                        None if nodes is None else dict(Counter(node.kind for node in nodes)),
-                        None if nodes is None else dict(kernels.most_common()),
-                    )
-                )
-                drawn.append((f"{each.name} {one.kind}", nodes))
+    rows, drawn, notes = [], [], []
+    for one in graphed._captured_passes() if is_a_step else captured_passes.passes_in(callables):
+        can_walk = one.graph.shows_nodes and (picture or graph_nodes.is_available())
+        with torch.cuda.device(one.graph.device):
+            nodes = graph_nodes.read(one.graph.cuda_graph) if can_walk else None
+        kernels = Counter(node.name for node in nodes or () if node.kind == "kernel")
+        outcome = one.graph.brancher.outcome
+        rows.append(
+            GraphInfo(
+                one.name,
+                str(one.kind),
+                _texts(one.inputs),
+                _texts(one.outputs),
+                sum(t.nbytes for t in (*one.inputs.values(), *one.outputs.values())),
+                pool_sizes.get(one.graph.pool.handle, 0),
+                one.replays,
+                dict(one.fallbacks),
+                None if nodes is None else dict(Counter(node.kind for node in nodes)),
+                None if nodes is None else dict(kernels.most_common()),
+                *(outcome.branches, outcome.critical_path_seconds, outcome.gain),
+            )
+        )
+        drawn.append((f"{one.name} {one.kind}", nodes))
+        notes += [f"{one.name} {one.kind} has {outcome}."] * one.graph.brancher.was_asked
     if picture is not None:
         drawing.write(Path(picture), drawn)
-    eager = [f"{each.name} has no graphs: {each.stats}" for each in callables if not each.replays]
-    print("\n".join([*_report(rows), *eager]), file=file)
+    notes += [f"{each.name} has no graphs: {each.stats}" for each in callables if not each.replays]
+    notes += [repr(graphed)] if is_a_step and not rows else []
+    print("\n".join([*_report(rows), *notes]), file=file)
     return rows
 
 

@@ -76,6 +76,8 @@ class Cause(StrEnum):
     UNCAPTURABLE = "uncapturable"
     MEMORY = "memory"
     STORED_HISTORY = "stored_history"
+    OPTIMIZER = "optimizer"
+    BRANCHES = "branches"
     # Eager calls that are no fallback.
     SETUP = "setup"
     NO_GRAPH = "no_graph"
@@ -89,6 +91,15 @@ class Cause(StrEnum):
     NO_GAIN = "no_gain"
     COLLECTIVE = "collective"
     OVERLAP = "overlap"
+
+
+class Tier(StrEnum):
+    """How much of a step is replayed, from the most to the least."""
+
+    WHOLE_STEP = "whole step"
+    FORWARD_AND_BACKWARD = "forward and backward"
+    UNITS = "units"
+    EAGER = "eager"
 
 
 class Mismatch:

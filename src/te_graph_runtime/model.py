@@ -19,6 +19,7 @@ def graph_model(
     direct_param_grads: bool = False,
     retain_graph_in_backward: bool = False,
     keep_graph: bool = False,
+    branches: int | str | None = None,
 ) -> GraphedModel:
     """Have a model capture CUDA graphs for the calls that training makes of it.
 
@@ -45,6 +46,8 @@ def graph_model(
         Whether one forward may have several backwards.
     keep_graph
         Whether to keep the graphs' nodes, for `describe`.
+    branches
+        As for `make_graphed_callables`.
 
     Returns
     -------
@@ -63,4 +66,5 @@ def graph_model(
         direct_param_grads=direct_param_grads,
         retain_graph_in_backward=retain_graph_in_backward,
         keep_graph=keep_graph,
+        branches=branches,
     )

@@ -80,10 +80,11 @@ def test_a_graph_that_is_no_faster_gives_its_memory_back(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_clock
 def test_a_model_that_keeps_the_gpu_busy_is_never_captured():
     model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))).cuda()
     handle = trained(model, lambda model, _: model(randn(8192, 4096)).mean(), 6)
-    assert handle.stats.eager["no_gain"] == 4 and not handle.memory_bytes
+    assert handle.stats.eager["no_gain"] == 3 and not handle.memory_bytes
 
 
 @pytest.mark.gpu

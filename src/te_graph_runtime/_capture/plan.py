@@ -48,6 +48,8 @@ class CapturePlan:
     owns_gradients: Callable[[Sequence[Tensor]], Sequence[bool]] = lambda p: [True] * len(p)
     staging: Mapping[nn.Module, ParameterStaging] = field(default_factory=dict)
     shared_buffers: SharedBuffers | None = None
+    #: How many pools share the memory that branches may take.
+    pools: int = 1
 
     @property
     def picks_inputs(self) -> bool:

@@ -25,8 +25,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import cuda, distributed, torch_private
+from .._branches.brancher import COLLECTIVES, Brancher, Branching
+from .._compat import cuda, distributed
 from .._core import arguments, trees
+from .._core.fallbacks import FOR_SAMPLES, Reporter
 from .._core.log import logger
 from .._core.schedule import Pass, Step
 from .._core.signature import Parameters, Signature
@@ -112,7 +114,9 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
             return
         self._progress.show("capturing, forward", len(self._recorders), len(self.plan.args))
         findings, options = self._findings[step.entry], self.plan.options
-        graph = cuda.new_graph(options.keep_graph)
+        reporter, name = Reporter(options.policy, FOR_SAMPLES), self._names[step.layer]
+        branching = Branching.chosen(options.branches, reporter, name, self.plan.pools)
+        graph = cuda.new_graph(options.keep_graph or branching.is_on)
         with torch.cuda.stream(self.stream):
             self._prepare(step, findings)
             index = pool.add(graph, self.stream.cuda_stream)
@@ -122,17 +126,22 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
             g for role, g in tracked_generators().items() if role in findings.generator_roles
         ]
         self._previous = next(reversed(self.graphs), None)
-        launch = torch_private.launcher(graph)
-        self.graphs[step] = CapturedGraph(graph, launch, pool, index, self._device)
+        brancher = Brancher(graph, branching, findings.is_compiled)
+        if findings.has_collectives or findings.process_groups:
+            brancher.decline(COLLECTIVES)
+        self.graphs[step] = CapturedGraph(
+            graph, brancher.launcher, pool, index, self._device, brancher, options.keep_graph
+        )
         mode = options.capture_error_mode
         try:
             with self._running(step, f"{step.kind} capture"):
-                with cuda.capturing(graph, pool.handle, self.stream, mode, generators):
+                capture = cuda.capturing(graph, pool.handle, self.stream, mode, generators)
+                with brancher.watching(capture):
                     yield
         finally:
             if cuda.was_aborted(graph):
                 pool.retire()
-        if options.keep_graph:
+        if options.keep_graph or branching.is_on:
             graph.instantiate()
 
     def forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

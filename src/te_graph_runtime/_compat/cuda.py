@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import torch_private
+from . import driver, torch_private
 
 TYPE = "cuda"
 available = torch.cuda.is_available
@@ -82,6 +82,10 @@ def allocator_backend() -> str:
     return torch.cuda.get_allocator_backend() if torch.cuda.is_available() else "native"
 
 
+def can_rewire_graphs() -> bool:
+    return torch.cuda.is_available() and driver.is_new_enough()
+
+
 def new_graph(keep_graph: bool) -> torch.cuda.CUDAGraph:
     _undestroyed.clear()
     return _graph_type()(keep_graph)  # type: ignore[no-any-return]
@@ -141,6 +145,12 @@ def allocated_bytes() -> int:
 def free_bytes() -> int:
     """Return the memory that no tensor uses, whether the driver or the allocator has it."""
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - allocated_bytes()
+
+
+def release_cached_memory() -> None:
+    """Give the driver what the allocator has cached, if that is worth a wait for the GPU."""
+    if torch.cuda.memory_reserved() - allocated_bytes() > 64 << 20:
+        torch.cuda.empty_cache()
 
 
 class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _C: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
 _in_functorch, _in_jit_trace = _C._are_functorch_transforms_active, _C._is_tracing
 
 #: Inside this context, no ``__torch_function__`` runs.
@@ -40,6 +41,21 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+class TransparentMode(DispatchMode):
+    """A dispatch mode under which compiled code still runs its own kernels, if torch allows."""
+
+    #: Before torch 2.9, compiled code runs its Python under any dispatch mode.
+    KEEPS_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+
 class Schema(NamedTuple):
     """What an operator does with its arguments."""
 
@@ -49,6 +65,7 @@ class Schema(NamedTuple):
     is_copy: bool = False
     may_draw: bool = False
     is_collective: bool = False
+    name: str = ""
 
 
 @functools.cache
@@ -61,12 +78,12 @@ def schema_of(operator: Any) -> Schema:
     written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
     if name.endswith("_"):  # The collectives declare no writes.
         written.update(names[:1])
-    if "training" in names and "backward" not in name:  # Nor does batch norm.
+    if "backward" not in name and ("training" in names or "stats" in name):  # Nor does batch norm.
         written.update(("running_mean", "running_var"))
     is_copy = name in ("aten::copy_", "aten::_to_copy")
     may_draw = torch.Tag.nondeterministic_seeded in operator.tags
     traits = is_view, is_copy, may_draw, "c10d" in operator.namespace
-    return Schema(names, frozenset(() if is_view else written), *traits)
+    return Schema(names, frozenset(() if is_view else written), *traits, name)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -115,6 +132,34 @@ def is_compile_wrapper(frame: FrameType) -> bool:
 def is_compiled(module: Any) -> bool:
     """Say whether ``torch.compile`` has wrapped a module, or its ``compile()`` was called."""
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def compiled_callable(value: Any) -> Any:
+    """Return what ``torch.compile`` was given, if it has returned this function."""
+    attributes = vars(value) if isinstance(value, FunctionType) else {}
+    is_disabled = attributes.get("_torchdynamo_disable")
+    return None if is_disabled else attributes.get("_torchdynamo_orig_callable")
+
+
+def is_compiling(frame: FrameType) -> bool:
+    """Say whether this is the frame in which ``torch.compile`` begins to compile a function."""
+    home = frame.f_globals.get("__name__")
+    return home == "torch._dynamo.convert_frame" and frame.f_code.co_name == "_compile"
+
+
+def is_compiled_code(code: CodeType) -> bool:
+    """Say whether ``torch.compile`` has written this code, to call a graph that it compiled."""
+    return any(name.startswith("__compiled_fn") for name in code.co_names)
+
+
+def never_compiled(function: Function, is_recursive: bool = True) -> Function:
+    """Keep ``torch.compile`` from a callback that runs in the middle of compiled code, and if
+    `is_recursive` from all that it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    inner = skip if is_recursive else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, inner))
+    return function
 
 
 def is_intercepted() -> bool:

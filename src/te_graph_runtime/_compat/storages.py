@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,10 @@ def keep_attributes(holder: object, held: list[UntypedStorage]) -> None:
     to, even while tensors still use it.
     """
     weakref.finalize(holder, held.clear).atexit = False
+
+
+#: Identifies a storage for as long as it lives.
+number: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 
 
 def use_counter(storage: UntypedStorage) -> Callable[[], int]:

@@ -235,6 +235,12 @@ def scaling_tables(module: nn.Module) -> Iterator[tuple[Any, str]]:
                 yield vars(vars(meta[key]).get("_ds_state", meta[key])), AMAX_HISTORY
 
 
+def global_scale_tables() -> list[dict[str, list[torch.Tensor]]]:
+    """Return the tables of the tensors that TE updates after a forward or a backward."""
+    names = "global_amax_buffer", "global_amax_history_buffer", "global_scale_buffer"
+    return [getattr(_state(), name) for name in names] if AVAILABLE else []
+
+
 def weight_cache(module: nn.Module) -> dict[str, Any]:
     """Return the live table of the quantized weights that a module reuses across microbatches."""
     return vars(module).get("_fp8_workspaces", {})  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ _C: Any = torch._C
 bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
 foreach_add = torch._foreach_add_
 foreach_copy = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
+foreach_zero = torch._foreach_zero_
 version_of = operator.attrgetter("_version")
 tensor_hooks_of = operator.attrgetter("_backward_hooks")
 accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
@@ -30,6 +33,12 @@ REGISTRIES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_module
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *REGISTRIES}
 #: The method by which DataParallel makes a shallow copy of a module for another device.
 REPLICATE = "_replicate_for_data_parallel"
+#: The parts of torch.nn and torch.optim that read no setting of a module or an optimizer.
+STATELESS_MODULES = ("torch.nn.modules.module", "torch.nn.utils.clip_grad")
+#: The method in which GradScaler waits for the GPU, to skip an optimizer's step after an overflow.
+STEP_UNLESS_OVERFLOWED = "_maybe_opt_step"
+#: The method by which DDP calls its module, between preparing and arming its reducer.
+DDP_INNER_FORWARD = "_run_ddp_forward"
 #: -1 unless a backward pass is running on this thread.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -100,6 +109,39 @@ def tensor_hook_table(tensor: Tensor) -> Mapping[int, Any]:
     tensor._backward_hooks = table = OrderedDict[int, Any]()
     tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
     return table
+
+
+def tensor_hook_tables(tensor: Tensor) -> Iterator[Mapping[int, Any]]:
+    return filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks))
+
+
+def hooks_on(tensor: Tensor) -> list[Any]:
+    return [hook for table in tensor_hook_tables(tensor) for hook in table.values()]
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """Return the hooks that run around an optimizer's step."""
+    home: Any = sys.modules[torch.optim.Optimizer.__module__]
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables += home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_stock_step(optimizer: Any) -> bool:
+    """Say whether nothing but a scheduler has replaced an optimizer's ``step``."""
+    own = vars(optimizer).get("step")
+    return own is None or getattr(own, "__globals__", None) is vars(torch.optim.lr_scheduler)
+
+
+def has_freed_its_buffers(node: Any) -> bool:
+    """Say whether a backward has been through a node that had saved tensors for it."""
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            try:
+                getattr(node, name)
+            except RuntimeError:
+                return True
+    return False
 
 
 def is_accumulator(node: Any) -> bool:

@@ -31,6 +31,7 @@ _REMEDIES = {
     Cause.ALLOCATOR: "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
     Cause.TRANSFORM: "Make such calls inside `disabled()` to silence this",
     Cause.GENERATOR: "Capture it inside the same fork",
+    Cause.BRANCHES: "Pass branches=None, and please report this",
     Cause.REPLICA: "Use DistributedDataParallel",
     Cause.DISABLED: "Call the module itself instead",
     Cause.SIDE_EFFECT: "Move that out of the forward, or keep it in a buffer of the module",
@@ -77,6 +78,24 @@ FOR_MODELS: Advice = {
         "Keep what changes in a GPU tensor that you update in place",
     ),
     **dict.fromkeys((Cause.SUBMODULE, Cause.MODE), "Keep that the same from call to call"),
+}
+FOR_STEPS: Advice = {
+    **FOR_MODELS,
+    Cause.SIDE_EFFECT: "Move that out of the step, and return what it needs",
+    Cause.UNCAPTURABLE: "Return the value, and use it outside the step",
+    Cause.STRUCTURE: "Pass and return dense tensors and numbers, in tuples, lists or dicts",
+    Cause.REQUIRES_GRAD: "Call requires_grad_() inside the step",
+    Cause.STORED_HISTORY: "Detach it, or run its backward inside the step",
+    Cause.HOST_RANDOM: "Draw them on the GPU, or pass them as a tensor",
+    Cause.OPTIMIZER: "With that changed, the whole step is one graph",
+    Cause.FP8: "Enter TE's autocast inside the step",
+    Cause.COLLECTIVE: "Move that out of the step, if it is not the model's own",
+    Cause.DEVICE: "Keep the step on one device",
+    Cause.HOOK: "Register hooks once, on modules or tensors",
+    **dict.fromkeys(
+        (Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.AUDIT),
+        "Pass what changes as a tensor among the arguments",
+    ),
 }
 
 

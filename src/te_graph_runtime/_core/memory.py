@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,12 +42,16 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
     """Say whether the stretches of memory that two tensors span have a byte in common."""
     if not (is_plain(first) and is_plain(second) and first.numel() and second.numel()):
         return False
-    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+    return first.data_ptr() < span_of(second)[1] and second.data_ptr() < span_of(first)[1]
 
 
-def _end(tensor: Tensor) -> int:
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """Return the address of a plain tensor's first byte, and the address after its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return start, start + (last + 1) * tensor.element_size()
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -95,8 +99,16 @@ def static_alias(tensor: Tensor, weak: bool, owner: object) -> Tensor:
 
 
 def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)  # type: ignore[call-overload]
-    return whole.clone().untyped_storage()  # type: ignore[no-any-return]
+    return bytes_of(storage).clone().untyped_storage()
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)  # type: ignore[call-overload,no-any-return]
+
+
+def joint_copy(pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Copy flat tensors of one dtype and device into one allocation."""
+    return torch.cat(list(pieces)).split(list(map(len, pieces))) if pieces else ()
 
 
 def address(tensor: Tensor) -> int:

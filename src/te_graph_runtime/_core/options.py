@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -29,12 +31,14 @@ class Options:
     direct_param_grads: bool = False
     keep_graph: bool = False
     audit: bool | None = None
+    branches: int | str | None = None
     audits: bool = field(init=False)
     policy: Policy = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", Policy.chosen(self.on_fallback))
         object.__setattr__(self, "audits", is_audited(self.audit))
+        checked_branches(self.branches)
         if self.capture_error_mode not in ERROR_MODES:
             raise ValueError(
                 f"capture_error_mode must be one of {ERROR_MODES}, not {self.capture_error_mode!r}."
@@ -56,3 +60,20 @@ def is_audited(argument: bool | None, by_default: bool = False) -> bool:
     if value.strip().lower() not in _ON + _OFF:
         raise ValueError(f"{AUDIT_VARIABLE} must be 1 or 0, not {value!r}.")
     return value.strip().lower() in _ON if value.strip() else by_default
+
+
+def checked_budget(budget: Any) -> int | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, (int, float)):
+        raise TypeError(f"memory_budget must be a number of bytes, not {budget!r}.")
+    if not (budget == 0 or 1 < budget < math.inf):
+        raise ValueError(f"memory_budget must be in bytes, such as 4 * 2**30, not {budget!r}.")
+    return int(budget)
+
+
+def checked_branches(branches: Any) -> int | str:
+    """Return the number of branches, or ``"auto"``."""
+    if branches is None or branches == "auto" or (type(branches) is int and 1 <= branches <= 32):
+        return branches or 1
+    raise ValueError(f'branches must be a number from 1 to 32, "auto" or None, not {branches!r}.')

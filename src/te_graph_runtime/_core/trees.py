@@ -112,7 +112,7 @@ class Branch:
         return self._join([child.build(tensors) for child in self._children])
 
     def match(self, value: Any, tensors: list[Tensor], problems: list[Mismatch]) -> None:
-        parts = _split(value)
+        parts = split(value)
         if parts is None or parts[0] != self._kind:
             problems.append(_mismatch(Cause.STRUCTURE, self, value))
             return
@@ -128,7 +128,7 @@ def template(path: str, value: Any, host: bool = False) -> Template:
     """With `host`, a tensor on the host gets a place too, and is no constant."""
     if isinstance(value, Tensor) and (host or value.device.type == cuda.TYPE):
         return TensorSpec(path, value)
-    parts = _split(value)
+    parts = split(value)
     return Constant(path, value) if parts is None else Branch(path, value, *parts, host)
 
 
@@ -140,18 +140,18 @@ def flatten(value: Any) -> tuple[list[Tensor], None]:
 def all_tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif (parts := _split(value)) is not None:
+    elif (parts := split(value)) is not None:
         for child in parts[1]:
             yield from all_tensors(child)
 
 
 def is_container(value: Any) -> bool:
-    return _split(value) is not None
+    return split(value) is not None
 
 
 def opaque_objects(value: Any) -> Iterator[Any]:
     """Yield what is neither a tensor, a plain value nor a container in a nested value."""
-    if (parts := _split(value)) is not None:
+    if (parts := split(value)) is not None:
         for child in parts[1]:
             yield from opaque_objects(child)
     elif not isinstance(value, (Tensor, *VALUE_TYPES)):
@@ -162,7 +162,7 @@ def replaced(value: Any, replacement: Callable[[Any], Any]) -> Any:
     """Rebuild a nested value. `replacement` returns NotImplemented for a part that is to stay."""
     if (new := replacement(value)) is not NotImplemented:
         return new
-    if (parts := _split(value)) is None:
+    if (parts := split(value)) is None:
         return value
     return _joiner(value, parts[0])([replaced(child, replacement) for child in parts[1]])
 
@@ -198,7 +198,7 @@ def _mismatch(cause: Cause, captured: Template, value: Any) -> Mismatch:
     return Mismatch(cause, words, captured.path)
 
 
-def _split(value: Any) -> tuple[Any, list[Any]] | None:
+def split(value: Any) -> tuple[Any, list[Any]] | None:
     """Return a container's kind and children. Equal kinds mean equal structure."""
     if type(value) is tuple or type(value) is list:
         return len(value), list(value)
@@ -214,7 +214,7 @@ def _split(value: Any) -> tuple[Any, list[Any]] | None:
 
 
 def _joiner(value: Any, kind: Any) -> Callable[[list[Any]], Any]:
-    """Return the inverse of `_split` for a container, holding none of its tensors."""
+    """Return the inverse of `split` for a container, holding none of its tensors."""
     if type(value) is tuple or type(value) is list:
         return type(value)
     if type(value) is dict:

@@ -32,6 +32,17 @@ _TRANSFORMED = Mismatch(Cause.TRANSFORM, "torch.func, forward-mode AD or torch.j
 _DISABLED = Mismatch(Cause.DISABLED, "its graphs are disabled")
 _is_transformed = modes.is_transformed
 _UNKNOWN_ROUTE = Mismatch(Cause.ORDER, "some forwards under this kind of checkpoint ran eagerly")
+#: While this is not empty, a step is being watched or captured, and all its Python must run.
+bypassing: list[None] = []
+
+
+@contextlib.contextmanager
+def bypassed() -> Iterator[None]:
+    bypassing.append(None)
+    try:
+        yield
+    finally:
+        bypassing.pop()
 
 
 class GraphedCallable(GraphedForward):
@@ -97,7 +108,7 @@ class GraphedCallable(GraphedForward):
         if region is not None and region.is_recomputation:
             if (selection := self._select_again(region, args, kwargs)) is None:
                 return self._recompute(args, kwargs)
-        elif (stream and cuda.is_capturing()) or te.is_capturing():
+        elif bypassing or (stream and cuda.is_capturing()) or te.is_capturing():
             cause = Cause.OUTER_CAPTURE if cuda.is_capturing() and not te.is_capturing() else None
             return self._eager(cause, region, args, kwargs)
         elif self._is_disabled or _is_transformed():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +58,19 @@ class CallKind:
         return sum(part.nbytes for tensor in tensors for part in memory.parts(tensor))
 
 
+class Call(Protocol):
+    """What `Churn` needs to know of a call."""
+
+    @property
+    def shapes(self) -> Hashable: ...
+
+    @property
+    def constants(self) -> dict[str, Hashable]: ...
+
+    @property
+    def state(self) -> Mismatch | None: ...
+
+
 class Churn:
     """Notices a constant or an attribute that changes too often for any graph to last."""
 
@@ -65,7 +78,7 @@ class Churn:
         self._level = self._replays = 0
         self._constants: dict[Hashable, dict[str, Hashable]] = {}
 
-    def note(self, call: CallKind, is_new: bool, replays: int) -> Mismatch | None:
+    def note(self, call: Call, is_new: bool, replays: int) -> Mismatch | None:
         """Return what keeps changing, once that is clear. `replays` counts the unit's so far."""
         self._level, self._replays = max(self._level - (replays - self._replays), 0), replays
         earlier = self._constants.pop(call.shapes, call.constants)

@@ -24,8 +24,10 @@ from .memory_budget import UnitPool
 class CallCapturer:
     """Captures through the generated function, with the options of one handle."""
 
-    def __init__(self, driver: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._driver, self._options = driver, options
+    def __init__(
+        self, driver: Callable[..., Any], options: Mapping[str, Any], count_pools: Callable[[], int]
+    ) -> None:
+        self._driver, self._options, self._count_pools = driver, options, count_pools
         self._staging_buffers = SharedBuffers()
 
     def capture(
@@ -37,7 +39,7 @@ class CallCapturer:
     ) -> CapturedLayer:
         """Capture `forward` in the module's place, under the settings that are in force now."""
         frontend = _Receiver()
-        frontend.shared_buffers = pool.buffers
+        frontend.shared_buffers, frontend.pools = pool.buffers, self._count_pools()
         frontend.is_forward_only = not needs_backward()
         args, kwargs = _as_recomputed(call) if torch_private.in_function_forward() else call
         with contextlib.ExitStack() as stack:

@@ -195,8 +195,10 @@ class Learner:
         elif survey.changes.keys() - kind.changes.keys():
             kind.changes |= survey.changes
         elif survey.stopwatch.seconds > GPU_BOUND * survey.stopwatch.host_seconds:
-            self._recurrence.forget(call.key_with_state)
-            self._refuse(call.key, NO_GAIN)
+            if kind.seemed_gpu_bound:  # Once may be chance, as when another process has the GPU.
+                self._recurrence.forget(call.key_with_state)
+                self._refuse(call.key, NO_GAIN)
+            kind.seemed_gpu_bound = True
         else:
             self._shared.budget.note_uses(self._shared.calls - 1)
             kind.survey, kind.surveyed_at = survey, self._shared.calls

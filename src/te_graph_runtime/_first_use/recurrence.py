@@ -32,6 +32,7 @@ class Kind:
     #: A survey that has found nothing wrong, and when it was made.
     survey: Any = None
     surveyed_at: int = 0
+    seemed_gpu_bound: bool = False
     #: What the last survey saw change, and to what.
     changes: dict[Any, Any] = field(default_factory=dict)
 

@@ -23,10 +23,10 @@ def report(tree: UnitTree) -> str:
         return _NO_CALLS
     shared = tree.shared
     saved = sum(unit.learner.variants.saved_seconds for unit in units)
-    budget = "" if shared.budget.limit is None else f" of a budget of {_size(shared.budget.limit)}"
+    budget = "" if shared.budget.limit is None else f" of a budget of {size(shared.budget.limit)}"
     lines = [
         f"{sum((unit.stats for unit in units), Stats())}.",
-        f"The graphs hold {_size(shared.budget.used)}{budget}. Replays have saved about"
+        f"The graphs hold {size(shared.budget.used)}{budget}. Replays have saved about"
         f" {saved:.1f} s, and captures have taken {shared.capture_seconds:.1f} s.",
     ]
     alike: dict[str, list[Unit]] = defaultdict(list)
@@ -42,9 +42,9 @@ def report(tree: UnitTree) -> str:
 def _graphed(pattern: str, group: Sequence[Unit]) -> Iterator[str]:
     if units := [unit for unit in group if unit.stats.replays]:
         graphs = sum(len(unit.replays) for unit in units)
-        size = sum(pool.bytes for unit in units for pool in unit.learner.variants.pools)
+        held = sum(pool.bytes for unit in units for pool in unit.learner.variants.pools)
         share = sum((unit.stats for unit in units), Stats()).share_replayed
-        yield f"  {_label(pattern, units)}: {graphs} kind(s), {share:.0%} replayed, {_size(size)}"
+        yield f"  {_label(pattern, units)}: {graphs} kind(s), {share:.0%} replayed, {size(held)}"
 
 
 def _eager_parts(tree: UnitTree, alike: dict[str, list[Unit]]) -> Iterator[str]:
@@ -62,5 +62,5 @@ def _label(pattern: str, units: Sequence[Unit]) -> str:
     return units[0].name if len(units) == 1 else f"{pattern} ({len(units)} modules)"
 
 
-def _size(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB"
+def size(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB"

@@ -25,7 +25,6 @@ from ..errors import Cause, Mismatch
 #: Of a long container, only the size and this many items at its end are compared.
 _ITEMS = 32
 _NOT_STATE = {*torch_private.MODULE_BOOKKEEPING, *torch_private.REGISTRIES, attachment.ATTACHMENT}
-_DRAWS = "rand|uniform|normal|gauss|choice|bernoulli|shuffle|sample|permutation|beta|integers"
 
 
 class Place(NamedTuple):
@@ -65,7 +64,7 @@ class Survey:
             if earlier.get(place, value) == value:
                 continue
             if place.name is None:
-                lines = (_line_naming(each, _DRAWS) for each in self._module.modules())
+                lines = (_line_naming(each, generators.DRAWS) for each in self._module.modules())
                 words = f"it draws random numbers on the CPU{next(filter(None, lines), '')}"
                 return place.module, Mismatch(Cause.HOST_RANDOM, words)
             line = _line_naming(place.module, f"^{place.name}$")

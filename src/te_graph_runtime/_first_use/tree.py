@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from .._compat import modes
 from .._core import arguments
 from .._core.attachment import ATTACHMENT
 from .._core.fallbacks import FOR_MODELS, Policy, Reporter
-from .._core.options import is_audited
+from .._core.options import checked_branches, checked_budget, is_audited
 from .._dispatch import attach
 from .blockers import Blockers
 from .capture import CallCapturer
@@ -21,20 +20,24 @@ from .learner import Shared
 from .memory_budget import MemoryBudget
 from .unit import Unit
 
-_CAPTURE_OPTIONS = {"audit", "direct_param_grads", "keep_graph", "retain_graph_in_backward"}
+_CAPTURE_OPTIONS = {"audit", "branches", "direct_param_grads", "keep_graph"}
+_CAPTURE_OPTIONS |= {"retain_graph_in_backward"}
 
 
 class UnitTree:
     """Attaches units to some modules and to those inside them. See Note [Units]."""
+
+    is_of_a_step = False
 
     def __init__(
         self, driver: Callable[..., Any], roots: Sequence[nn.Module], options: Mapping[str, Any]
     ) -> None:
         """`options` are the keywords of `graph_model`."""
         keywords = dict(options)
-        memory_budget = _checked_budget(keywords.pop("memory_budget", None))
+        memory_budget = checked_budget(keywords.pop("memory_budget", None))
         policy = Policy.chosen(keywords.pop("on_fallback", None))
         keywords["audit"] = is_audited(keywords.get("audit"), by_default=True)
+        checked_branches(keywords.get("branches"))
         for name in sorted(keywords.keys() - _CAPTURE_OPTIONS):
             raise TypeError(
                 f"`{name}` is no option of graph_model: give graph_layers a run for it."
@@ -43,7 +46,7 @@ class UnitTree:
         for root, prefix in zip(roots, arguments.names_of(roots), strict=True):
             self._names |= {module: name for name, module in root.named_modules(prefix=prefix)}
         self.shared = Shared(
-            CallCapturer(driver, keywords),
+            CallCapturer(driver, keywords, self._count_pools),
             MemoryBudget(memory_budget),
             Blockers(self.name_of),
             Reporter(policy, FOR_MODELS),
@@ -92,19 +95,12 @@ class UnitTree:
         for unit in self._units.values():
             unit.reset()
 
+    def _count_pools(self) -> int:
+        return max(len(self.used), len(self.shared.budget.pools) + 1)
+
     def _attach(self, module: nn.Module) -> None:
         unit = self._units[module] = Unit(module, self.name_of(module), self)
         attach.install_forward(unit)
-
-
-def _checked_budget(budget: Any) -> int | None:
-    if budget is None:
-        return None
-    if isinstance(budget, bool) or not isinstance(budget, (int, float)):
-        raise TypeError(f"memory_budget must be a number of bytes, not {budget!r}.")
-    if not (budget == 0 or 1 < budget < math.inf):
-        raise ValueError(f"memory_budget must be in bytes, such as 4 * 2**30, not {budget!r}.")
-    return int(budget)
 
 
 def _has_a_forward(module: nn.Module) -> bool:

@@ -27,7 +27,7 @@ from torch import nn
 
 from .._adapters import huggingface
 from .._compat import modes, te, torch_private
-from .._dispatch.graphed_callable import GraphedCallable
+from .._dispatch.graphed_callable import GraphedCallable, bypassing
 from .._replay import checkpoint
 from ..errors import Cause, FallbackError, Mismatch
 from . import argument_layout
@@ -50,6 +50,8 @@ class Tree(Protocol):
     """The units of one handle."""
 
     shared: Shared
+    #: Whether a step owns it, and enables it only for its own calls.
+    is_of_a_step: bool
 
     def attach_inside(self, module: nn.Module) -> None:
         """Make a unit of every module inside this one."""
@@ -69,7 +71,7 @@ class Unit(GraphedCallable):
 
     def __init__(self, module: nn.Module, name: str, tree: Tree) -> None:
         super().__init__(module, name, [], tree.shared.reporter)
-        self._tree, self._shared = tree, tree.shared
+        self.tree, self._shared = tree, tree.shared
         self.captured = adapted(self.original)
         adapter = huggingface.LayerAdapter(module)
         self._cache_adapter = adapter if adapter.is_one_layer else None
@@ -83,7 +85,7 @@ class Unit(GraphedCallable):
         if _is_compiling() or self._is_reset:  # The user has asked torch.compile for this call.
             return self.original(*args, **kwargs)
         if torch_private.backward_id() == -1:
-            if _thread.is_covered or te.is_capturing():
+            if _thread.is_covered or bypassing or te.is_capturing():
                 checkpoint.note_eager(self, self._region())
                 return self.original(*args, **kwargs)
             self.learner.begin_call()
@@ -91,7 +93,7 @@ class Unit(GraphedCallable):
                 return self._eager(Cause.DISABLED, self._region(), args, kwargs)
             if modes.is_intercepted() or checkpoint.is_under_other_hooks():
                 return self._eager(Cause.TRANSFORM, self._region(), args, kwargs)
-        elif _thread.is_covered or te.is_capturing():
+        elif _thread.is_covered or bypassing or te.is_capturing():
             return self.original(*args, **kwargs)
         cache = None
         if self._cache_adapter is not None:
@@ -120,7 +122,7 @@ class Unit(GraphedCallable):
             auditor.hurry()
 
     def _report_audit(self, finding: Mismatch) -> None:
-        self._tree.hurry_audits()
+        self.tree.hurry_audits()
         self.learner.follow_audit(finding)
 
     def _region(self) -> checkpoint.Region | None:
@@ -151,9 +153,9 @@ class Unit(GraphedCallable):
             return self._leave_to_parts(route.blocker, region, args, kwargs)
         if self._has_descended is not False:
             self._has_descended = False
-            self._tree.prune_inside(self.module)
+            self.tree.prune_inside(self.module)
         if route.cause is None:
-            self._tree.free_inside(self.module)
+            self.tree.free_inside(self.module)
             self._has_just_captured = True
             try:
                 return super().__call__(*args, **kwargs)
@@ -172,7 +174,7 @@ class Unit(GraphedCallable):
         """Run eagerly with the units inside in charge. It counts only if none of them is called."""
         if not self._has_descended:
             self._has_descended = True
-            self._tree.attach_inside(self.module)
+            self.tree.attach_inside(self.module)
         checkpoint.note_eager(self, region)
         calls = self._shared.calls
         result = self._call_forward(args, kwargs)

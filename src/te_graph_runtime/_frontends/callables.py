@@ -29,6 +29,8 @@ class Frontend:
     needs_backward = False
     #: Whether to capture without grad mode even for modules in training mode.
     is_forward_only = False
+    #: How many pools the handle is likely to have. They share the memory that branches may take.
+    pools = 1
     advice = FOR_SAMPLES
     _reporter: Reporter | None = None
     staging: Mapping[nn.Module, ParameterStaging] = {}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._branches.brancher import Brancher
 from .._compat import cuda, torch_private
 from .._core.options import Options
 from .._core.signature import Signature
@@ -38,6 +39,9 @@ class CapturedGraph:
     pool: Pool
     capture_index: int
     device: int
+    brancher: Brancher
+    #: Whether the user has asked to see its nodes.
+    shows_nodes: bool
 
     def destroy(self) -> None:
         """Free the graph now, whoever still refers to it. NCCL waits for that."""

@@ -81,6 +81,32 @@ class RngObserver:
         self._plan.append(offset)
 
 
+class RewindObserver:
+    """Watches one eager step, in which forwards and backwards may come in any order."""
+
+    def __init__(self) -> None:
+        self.plan: Plan = []
+        self._states: list[tuple[Tensor, int]] = []
+        self._start = self._own = cuda.generator().get_offset()
+        #: Whether the generator is at its own position, and every state was one that it has had.
+        self.has_returned = self._knows_all = True
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return _intercepted(self._get, self._set)
+
+    def _get(self, *_: Any, **__: Any) -> Tensor:
+        self._states.append((cuda.generator().get_state(), cuda.generator().get_offset()))
+        return self._states[-1][0]
+
+    def _set(self, state: Tensor, *_: Any, **__: Any) -> None:
+        offset = next((offset for known, offset in self._states if known is state), None)
+        self._own = cuda.generator().get_offset() if self.has_returned else self._own
+        self._knows_all &= offset is not None
+        self.has_returned = self._knows_all and offset == self._own
+        self.plan.append(None if offset in (None, self._own) else (offset or 0) - self._start)
+        cuda.generator().set_state(state)
+
+
 class RecomputeRng:
     """The spare generators of one graph."""
 

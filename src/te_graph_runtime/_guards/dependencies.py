@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..errors import Cause
 from .expectations import Expectation, expect
 from .tensor_guard import TensorGuard
 
-_CAUSES = dict(
+CAUSES = dict(
     zip(torch_private.REGISTRIES, (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE), strict=True)
 )
 _ATTACHED = (attachment.ATTACHMENT, torch_private.REPLICATE)
@@ -108,7 +108,9 @@ class Dependencies:
         elif "__dict__" in names:
             names = [*names, *own]
         if is_te:
-            yield from self._of_te_module(module, prefix)
+            yield from of_te_module(module, prefix, self._guard, self.kept)
+            for weight in te.weight_cache(module).values():
+                self._covered |= memory.storages_of(modes.inner_tensors(weight).values())
         for name in (name for name in names if name not in torch_private.MODULE_BOOKKEEPING):
             if (
                 name.startswith("__")
@@ -122,7 +124,7 @@ class Dependencies:
                 continue
             table = own if len(keys) == 1 else registries[keys[0]]
             if name in table and not attachment.is_ours(value := table[name]):
-                cause = _CAUSES.get(keys[0], Cause.MODE if name == "training" else Cause.ATTRIBUTE)
+                cause = CAUSES.get(keys[0], Cause.MODE if name == "training" else Cause.ATTRIBUTE)
                 if cause is not Cause.ATTRIBUTE or self._counts(module, name, value):
                     expected = expect(value, self._guard, keys, state, attributes.caches_of(module))
                     yield Dependency((table,), name, expected, cause, prefix + name)
@@ -130,18 +132,6 @@ class Dependencies:
             elif not self.managed:
                 tables = (own,) if hasattr(type(module), name) else (own, *registries.values())
                 yield Dependency(tables, name, Expectation(MISSING), Cause.ATTRIBUTE, prefix + name)
-
-    def _of_te_module(self, module: nn.Module, prefix: str) -> Iterator[Dependency]:
-        for table, key in te.scaling_tables(module):
-            is_tensor = isinstance(table[key], Tensor)
-            expected = expect(table[key], self._guard) if is_tensor else Expectation(table[key])
-            yield Dependency((table,), key, expected, Cause.FP8, prefix + key)
-        for key, weight in (cache := te.weight_cache(module)).items():
-            self.kept.append(storages := memory.storages_of(modes.inner_tensors(weight).values()))
-            self._covered |= storages
-            name = f"{prefix}{key} in FP8"
-            yield Dependency((cache,), key, Expectation(weight), Cause.FP8, name)
-        self.kept += te.quantizer_tensors(module)
 
     def _of_parameter(self, value: Any, prefix: str) -> Iterator[Dependency]:
         """Yield the tensors that hang on a parameter. Fused kernels write to ``main_grad``."""
@@ -173,3 +163,17 @@ class Dependencies:
 
     def _prefix(self, module: nn.Module) -> str:
         return self._names.get(module, f"{type(module).__name__}.")
+
+
+def of_te_module(
+    module: nn.Module, prefix: str, guard: Callable[[Tensor], TensorGuard], kept: list[Any]
+) -> Iterator[Dependency]:
+    """Yield its scales and cached weights, and add to `kept` the memory that must stay."""
+    for table, key in te.scaling_tables(module):
+        is_tensor = isinstance(table[key], Tensor)
+        expected = expect(table[key], guard) if is_tensor else Expectation(table[key])
+        yield Dependency((table,), key, expected, Cause.FP8, prefix + key)
+    for key, weight in (cache := te.weight_cache(module)).items():
+        kept.append(memory.storages_of(modes.inner_tensors(weight).values()))
+        yield Dependency((cache,), key, Expectation(weight), Cause.FP8, f"{prefix}{key} in FP8")
+    kept += te.quantizer_tensors(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import reprlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -48,6 +49,18 @@ class ExpectedContents(Expectation):
         return _changed(name, was, now)
 
 
+class ExpectedEnds(ExpectedContents):
+    """A container that is too long to go through on every call."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._ends = value, _ends(value)
+
+    def difference(self, now: Any, name: str) -> str | None:
+        is_same = now is self._value and len(now) == self._ends[0]
+        is_same = is_same and all(map(operator.is_, _ends(now)[1:], self._ends[1:]))
+        return None if is_same else f"`{name}` was changed after the capture"
+
+
 class ExpectedTensor(Expectation):
     """A tensor that must keep its memory and its layout."""
 
@@ -74,7 +87,7 @@ class ExpectedContainer(Expectation):
         if self.size and list(present) != list(self.items):
             return f"`{name}` was captured with other keys, or with another order of them"
         differences = (
-            expected.difference(present.get(key, MISSING), f"{name}[{key!r}]")
+            expected.difference(present[key] if key in present else MISSING, f"{name}[{key!r}]")
             for key, expected in self.items.items()
         )
         return next(filter(None, differences), None)
@@ -107,6 +120,11 @@ def expect(
     }
     may_grow = keys in caches or any(keys in (each, each[:-1]) for each in state)
     return ExpectedContainer(value, items, may_grow)
+
+
+def _ends(container: Any) -> tuple[Any, ...]:
+    items = container.values() if isinstance(container, dict) else container
+    return len(container), next(iter(items)), next(reversed(items))
 
 
 def _bits(array: Any) -> tuple[Any, ...]:

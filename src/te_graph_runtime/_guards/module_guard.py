@@ -1,7 +1,7 @@
 """The check on every call that a module is still as it was captured.
 
 In a training step, each object that it reads is a cache miss. So it reads the dicts of a
-`QuickIndex` only when some dict has changed, and the `ModuleSnapshot` only when the index fails.
+`QuickIndex` only when some dict has changed, and the `Snapshot` only when the index fails.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator
 
 from .._compat import dict_versions, torch_private, transformers
 from ..errors import Cause, Mismatch
-from .module_snapshot import ModuleSnapshot
+from .module_snapshot import Snapshot
 from .quick_index import QuickIndex
 
 _requires_grad = operator.attrgetter("requires_grad")
 
 
 class ModuleGuard:
-    """The cheap part of the check: it asks a `ModuleSnapshot` only when something has moved."""
+    """The cheap part of the check: it asks a `Snapshot` only when something has moved."""
 
-    def __init__(self, snapshot: ModuleSnapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self._hooks_registered = -1 if snapshot.hooks else None
         self._collectable: frozenset[str] = frozenset()

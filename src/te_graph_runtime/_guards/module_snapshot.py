@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -10,32 +11,28 @@ from .._compat import torch_private, transformers
 from .._core import trees
 from ..errors import PACKAGE, Cause, Mismatch
 from .dependencies import Dependencies, Dependency
+from .tensor_guard import TensorGuard
 
 _FORGETTABLE = (Cause.ATTRIBUTE, Cause.CONSTANT, Cause.BUFFER)
 
 
-class ModuleSnapshot:
-    """The attributes, tensors and hooks that a forward used, as they were at capture.
+class Snapshot:
+    """Attributes, tensors and hooks as they were at capture.
 
     This is the slow and complete check. `ModuleGuard` decides when it is needed.
     """
 
-    def __init__(
-        self, source: Dependencies, leaves: Sequence[Tensor], objects: Sequence[trees.Constant]
-    ) -> None:
-        """`leaves` are trainable tensors that the module does not list."""
-        self.dependencies = list(source.of_modules())
-        for constant in objects:
-            self.dependencies += source.of_object(constant.value, f"{constant.path}.")
-        self.loose = source.loose_tensors(leaves)
-        self.hooks = [(name, table, dict(table)) for name, table in source.hooks()]
-        self._kept, self.busy_tables = source.kept, source.busy_tables
+    def __init__(self, dependencies: list[Dependency], busy_tables: set[int]) -> None:
+        """`busy_tables` are the ids of dicts that change all the time at other keys."""
+        self.dependencies, self.busy_tables = dependencies, busy_tables
+        self.loose: list[TensorGuard] = []
+        self.hooks: list[tuple[str, Mapping[int, Any], dict[int, Any]]] = []
         #: What transformers' hooks inside the module can collect, as of the last `changed_hooks`.
         self.collectable: frozenset[str] = frozenset()
 
     def changed(self) -> Mismatch | None:
         for dependency in self.dependencies:
-            if words := _difference(dependency):
+            if words := difference_of(dependency):
                 return Mismatch(dependency.cause, words)
         for name, table, known in self.hooks:
             if not known.keys() <= table.keys():
@@ -56,14 +53,29 @@ class ModuleSnapshot:
         return None
 
     def intact(self) -> list[Dependency]:
-        return [each for each in self.dependencies if not _difference(each)]
+        return [each for each in self.dependencies if not difference_of(each)]
 
     def forget_changed(self, among: Sequence[Dependency]) -> None:
-        gone = {id(each) for each in among if each.cause in _FORGETTABLE and _difference(each)}
+        gone = {id(each) for each in among if each.cause in _FORGETTABLE and difference_of(each)}
         self.dependencies = [each for each in self.dependencies if id(each) not in gone]
 
 
-def _difference(dependency: Dependency) -> str | None:
+class ModuleSnapshot(Snapshot):
+    """That of what one module's forward used."""
+
+    def __init__(
+        self, source: Dependencies, leaves: Sequence[Tensor], objects: Sequence[trees.Constant]
+    ) -> None:
+        """`leaves` are trainable tensors that the module does not list."""
+        super().__init__(list(source.of_modules()), source.busy_tables)
+        for constant in objects:
+            self.dependencies += source.of_object(constant.value, f"{constant.path}.")
+        self.loose = source.loose_tensors(leaves)
+        self.hooks = [(name, table, dict(table)) for name, table in source.hooks()]
+        self._kept = source.kept
+
+
+def difference_of(dependency: Dependency) -> str | None:
     name, value, expected = dependency.name, dependency.find(), dependency.expected
     words = expected.difference(value, name)
     if words and dependency.key in torch_private.REGISTRIES:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.attributes import MISSING
 from . import tensor_guard
 from .expectations import Expectation, ExpectedContainer, ExpectedContents, ExpectedTensor
-from .module_snapshot import ModuleSnapshot
+from .module_snapshot import Snapshot
 
 
 class Tables:
@@ -44,7 +44,7 @@ class Tables:
 class QuickIndex:
     """While all its checks pass, so would the snapshot's. If one fails, the snapshot decides."""
 
-    def __init__(self, snapshot: ModuleSnapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self._busy = snapshot.busy_tables
         #: Python can report changes to dicts. Everything else is compared on each call.
         self.dicts, self._others = Tables(), Tables()

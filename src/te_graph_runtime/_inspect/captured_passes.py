@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -19,12 +19,20 @@ from .._replay.forward import ForwardReplay
 class CapturedPass:
     """One graph of an entry, with its static tensors and how often it has replayed."""
 
-    kind: Pass
+    name: str
+    kind: str
     graph: CapturedGraph
     replays: int
     #: Static tensors by name. A backward's outputs are named after what they are the gradient of.
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    fallbacks: Mapping[str, int] = field(default_factory=dict)
+
+
+def passes_in(graphed: Any) -> Iterator[CapturedPass]:
+    for each in callables_in(graphed):
+        for replay in each.replays:
+            yield from passes_of(each, replay)
 
 
 def callables_in(graphed: Any) -> list[GraphedCallable]:
@@ -56,17 +64,20 @@ def passes_of(graphed: GraphedCallable, replay: ForwardReplay) -> Iterator[Captu
         return {f"{names.get(id(p), f'parameter {i}')}.grad": g for i, (p, g) in enumerate(pairs)}
 
     yield CapturedPass(
+        graphed.name,
         Pass.FORWARD,
         record.forward,
         replay.count,
         named(inputs, record.inputs),
         named(outputs, record.outputs),
+        graphed.stats.fallbacks,
     )
     if (backward := record.backward) is None or (counts := replay.handle.backward) is None:
         return
     owned = zip(backward.owned, backward.packed.split(backward.packed.chunks), strict=True)
     results = named(inputs, backward.grad_inputs, ".grad") | gradients([*owned, *backward.aliased])
     yield CapturedPass(
+        graphed.name,
         Pass.BACKWARD,
         backward.graph,
         counts.count,
@@ -75,4 +86,4 @@ def passes_of(graphed: GraphedCallable, replay: ForwardReplay) -> Iterator[Captu
     )
     if (wgrad := record.wgrad) and counts.wgrad:
         results = gradients((parameter, grad) for parameter, grad, _ in wgrad.gradients)
-        yield CapturedPass(Pass.WGRAD, wgrad.graph, counts.wgrad.count, {}, results)
+        yield CapturedPass(graphed.name, Pass.WGRAD, wgrad.graph, counts.wgrad.count, {}, results)

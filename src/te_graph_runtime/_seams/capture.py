@@ -90,6 +90,7 @@ class Capture:
             owns_gradients=lambda parameters: self.owned_slots(parameters, parameters),
             staging=self._staging,
             shared_buffers=self.frontend.shared_buffers,
+            pools=self.frontend.pools,
         )
         self._session = self.cleanup.enter_context(CaptureSession(plan, self.isolation))
         self._layers = sorted({step.entry: step.layer for step in steps}.items())

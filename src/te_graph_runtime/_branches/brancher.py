@@ -1,0 +1,204 @@
+"""Watch one graph's capture, and later give it branches if a trial shows that they are right."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from .._compat import allocator, cuda, driver, modes, torch_private
+from .._core.fallbacks import Reporter
+from .._core.log import logger
+from .._core.options import checked_branches
+from ..errors import Cause, Mismatch
+from . import scheduler
+from .footprint import CannotUndo, Checkpoint, Footprint
+from .operator_log import OperatorLog
+from .topology import Topology
+from .trial import Trial
+
+#: With ``"auto"``: the numbers of branches that are tried, the part of the time that they must
+#: save, and the launch at which they are tried, so that a rare graph does not pay for a trial.
+AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.03, 16
+#: The allocator would give a tensor's memory to the very next one, which would then have to wait
+#: for all its readers. So a capture holds on to the memory that was used last: this many bytes in
+#: one pool, and in all pools of a handle.
+HELD_BYTES, ALL_HELD_BYTES = 96 << 20, 256 << 20
+COLLECTIVES = "it communicates with other ranks, so it cannot have a trial alone"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a trial has found. The times are those of one launch on an idle GPU."""
+
+    branches: int = 1
+    #: Why the graph stays serial, if it does.
+    reason: str | None = None
+    serial_seconds: float | None = None
+    seconds: float | None = None
+    critical_path_seconds: float | None = None
+
+    @property
+    def gain(self) -> float | None:
+        """How many times as fast as the serial graph it is."""
+        return self.serial_seconds / self.seconds if self.serial_seconds and self.seconds else None
+
+    def __str__(self) -> str:
+        words = (
+            f"{self.branches} branches, {self.gain:.2f}x" if not self.reason and self.gain else ""
+        )
+        words = words or f"no branches, as {self.reason}"
+        path = self.critical_path_seconds
+        return words if path is None else f"{words}; its critical path takes {1e3 * path:.2f} ms"
+
+
+@dataclass(frozen=True)
+class Branching:
+    """The ``branches`` option, and what goes with it."""
+
+    branches: int | str
+    on_difference: Callable[[Mismatch], None]
+    held_bytes: int
+
+    @classmethod
+    def chosen(cls, branches: Any, reporter: Reporter, name: str, pools: int = 1) -> Branching:
+        report = functools.partial(
+            reporter.report, name, outcome="It stays serial", may_raise=False
+        )
+        return cls(checked_branches(branches), report, min(HELD_BYTES, ALL_HELD_BYTES // pools))
+
+    @property
+    def is_on(self) -> bool:
+        return self.branches != 1
+
+
+class Brancher:
+    """Takes the place of a graph's launch until its trial is over. See Note [Branches]."""
+
+    def __init__(
+        self, graph: torch.cuda.CUDAGraph, branching: Branching, is_compiled: bool
+    ) -> None:
+        """If `branching` is on, the graph must keep its nodes."""
+        self._graph, self._branching, branches = graph, branching, branching.branches
+        self.launch_serially = torch_private.launcher(graph)
+        self._is_auto = isinstance(branches, str)
+        self._streams = AUTO_STREAMS if isinstance(branches, str) else (branches,)
+        self._launches_left = AUTO_LAUNCH if self._is_auto else 1
+        self._device = torch.cuda.current_device()
+        self.outcome = Outcome(reason="its trial is still to come")
+        #: Memory that a kernel might write without having its address as a parameter.
+        self.state: Collection[UntypedStorage] = ()
+        self.was_asked = branching.is_on
+        if not branching.is_on:
+            self.decline("none were asked for")
+        elif not cuda.can_rewire_graphs():
+            self.decline("they need a driver for CUDA 12.4 or newer")
+        elif is_compiled and not OperatorLog.KEEPS_COMPILED_CODE:
+            self.decline("with compiled code they need torch 2.9 or newer")
+
+    @property
+    def launcher(self) -> Callable[[], None]:
+        return self._launch if self._launches_left else self.launch_serially
+
+    def decline(self, reason: str) -> None:
+        self.outcome, self._launches_left = Outcome(reason=reason), 0
+        vars(self).pop("_log", None)
+
+    @contextlib.contextmanager
+    def watching(
+        self, capture: contextlib.AbstractContextManager[None]
+    ) -> Iterator[OperatorLog | None]:
+        """Run the block inside `capture`, and log its operators if a trial will follow."""
+        if not self._launches_left:
+            with capture:
+                yield None
+            return
+        self._allocations = allocations = allocator.AllocationLog()
+        with allocations.recording(), capture:
+            raw = driver.graph_being_captured(cuda.raw_stream(self._device))
+            count_nodes = functools.partial(driver.node_count, raw)
+            self._log = OperatorLog(count_nodes, allocations.mark, self._branching.held_bytes)
+            try:
+                with self._log:
+                    yield self._log
+            finally:
+                self._log.let_go()
+        if self._log.has_collectives:
+            self.decline(COLLECTIVES)
+        elif not allocations.allocated:
+            self.decline("the allocator's history is limited to too few entries")
+
+    def _launch(self) -> None:
+        if self._launches_left:
+            self._launches_left -= 1
+            if not self._launches_left:
+                self._launch_with_trial()
+                cuda.release_cached_memory()
+                return
+        self.launch_serially()
+
+    def _launch_with_trial(self) -> None:
+        start, log, allocations = time.perf_counter(), self._log, self._allocations
+        del self._log, self._allocations
+        with torch.cuda.device(self._device), torch.no_grad(), modes.untraced():
+            topology = Topology(self._graph.raw_cuda_graph(), log.operators, allocations.allocated)
+            try:
+                checkpoint = self._checkpoint(topology, log, allocations)
+            except CannotUndo as reason:
+                self.outcome = Outcome(reason=str(reason))
+                self.launch_serially()
+            else:
+                self.launch_serially()  # Only this sets the random numbers, for all launches below.
+                with contextlib.closing(Trial(self._graph, topology, checkpoint)) as trial:
+                    self.outcome, differences = self._choose(trial)
+                if differences:
+                    words = f"{differences} of its results differ with branches"
+                    self._branching.on_difference(Mismatch(Cause.BRANCHES, words))
+        logger.info(
+            "A trial of branches took %.2f s: %s.", time.perf_counter() - start, self.outcome
+        )
+
+    def _checkpoint(
+        self, topology: Topology, log: OperatorLog, allocations: allocator.AllocationLog
+    ) -> Checkpoint:
+        if not topology.has_only_plain_nodes:
+            raise CannotUndo("it has events, host calls or allocations among its nodes")
+        chains = (scheduler.critical_path(s.needs, [1] * len(s.needs)) for s in topology.stretches)
+        if sum(map(len, chains)) == sum(len(stretch.needs) for stretch in topology.stretches):
+            raise CannotUndo("no two of its operators are known to be independent")
+        state = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in self.state]
+        external = *log.external, *allocations.inherited
+        return Checkpoint(
+            Footprint(log.operators, allocations.allocated, external, topology.opaque, state)
+        )
+
+    def _choose(self, trial: Trial) -> tuple[Outcome, int]:
+        """Rewire the graph if that is right and worth it. Also count the results that differed."""
+        topology, expected = trial.topology, trial.results(trial.serial)
+        serial = trial.seconds(trial.serial)
+        times, total = trial.operator_seconds()
+        timed = list(zip((stretch.needs for stretch in topology.stretches), times, strict=True))
+        saved = sum(sum(each) - max(scheduler.remaining_seconds(n, each)) for n, each in timed)
+        critical_path = serial * (1 - saved / total)
+        candidates = []
+        for streams in self._streams:
+            edges = topology.rewired([scheduler.schedule(*each, streams) for each in timed])
+            executable = trial.build(edges)
+            candidates.append((trial.seconds(executable), streams, edges, executable))
+        seconds, streams, edges, executable = min(candidates, key=lambda each: each[:2])
+        if self._is_auto and seconds > (1 - LEAST_GAIN) * serial:
+            return Outcome(1, "branches do not make it faster", serial, serial, critical_path), 0
+        reordered = topology.rewired([scheduler.most_reordered(needs) for needs, _ in timed])
+        for each in (trial.build(reordered), executable):
+            if differences := trial.results(each).count_differences(expected):
+                reason = "its results differ with branches"
+                return Outcome(1, reason, serial, serial, critical_path), differences
+        driver.set_edges(self._graph.raw_cuda_graph(), edges)
+        self._graph.instantiate()
+        return Outcome(streams, None, serial, seconds, critical_path), 0

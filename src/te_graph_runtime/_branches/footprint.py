@@ -1,0 +1,128 @@
+"""The memory that one launch of a graph changes, so that a launch can be undone and compared."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._compat import allocator, driver, torch_private
+from .._core import memory
+from .operator_log import LoggedOperator
+from .spans import Span, SpanSet
+from .topology import addresses_in
+
+#: After a kernel that adds in any order, the size of a result may differ by this part. That is
+#: wide because some gradients are nothing but rounding. A lost dependency gives zeros.
+TOLERANCE = 0.25
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+class CannotUndo(Exception):
+    """A launch may change something that cannot be saved. The message says what."""
+
+
+class Footprint:
+    """What the graph overwrites (`kept`), what it needs nothing of (`scratch`), and its results."""
+
+    def __init__(
+        self,
+        operators: Sequence[LoggedOperator],
+        allocated: Sequence[Sequence[Span]],
+        external: Iterable[Span],
+        opaque: Sequence[int],
+        state: Collection[Span],
+    ) -> None:
+        """`external` memory had its contents before the capture. The `opaque` nodes may write
+        to all that their parameters point to, and to the `state`."""
+        self.scratch = SpanSet(span for spans in allocated for span in spans)
+        written = [span for operator in operators for span in operator.writes]
+        if opaque:
+            written += (*state, *self._blocks_at(addresses_in(opaque)))
+        kept = [part for span in written for part in self.scratch.outside(span)]
+        kept += (part for span in external for part in self.scratch.within(span))
+        self.kept = SpanSet(kept)
+        self.exact: list[tuple[Span, torch.dtype]] = []
+        self.inexact: list[tuple[Span, torch.dtype]] = []
+        self._find_results(operators, allocated)
+
+    def _blocks_at(self, addresses: Iterable[int]) -> Iterable[Span]:
+        blocks = SpanSet(allocator.blocks())
+        for address in (address for address in addresses if address not in self.scratch):
+            yield from (found := blocks.meeting((address, address + 1)))
+            if not found and driver.allocation_at(address):
+                raise CannotUndo("one of its kernels uses memory that torch did not allocate")
+
+    def _find_results(
+        self, operators: Sequence[LoggedOperator], allocated: Sequence[Sequence[Span]]
+    ) -> None:
+        """A result is a tensor that an operator wrote, and that nothing overwrites later."""
+        exact_count = position = 0
+        for operator in operators:
+            if operator.nodes.start > position or (
+                operator.nodes and not operator.is_deterministic
+            ):
+                break
+            exact_count, position = exact_count + 1, operator.nodes.stop
+        covered = SpanSet()
+        for index, operator in reversed(list(enumerate(operators))):
+            for span, dtype in operator.writes.items() if operator.nodes else ():
+                if not covered.meeting(span):
+                    covered.add(span)
+                    if index < exact_count:
+                        self.exact.append((span, dtype))
+                    elif dtype.is_floating_point and dtype.itemsize > 1:
+                        self.inexact.append((span, dtype))
+            for span in allocated[operator.mark]:
+                covered.add(span)
+
+
+class Checkpoint:
+    """A copy of all that a graph overwrites, as it is now."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        self._targets = [allocator.tensor_at(*span) for span in footprint.kept]
+        self._scratch = [allocator.tensor_at(*span) for span in footprint.scratch]
+        try:
+            self._saved = memory.joint_copy(self._targets)
+        except torch.OutOfMemoryError:
+            raise CannotUndo("there is no memory for a copy of what it overwrites") from None
+        self._exact = [
+            allocator.tensor_at(*span, _INTEGERS[min(dtype.itemsize, 4)])
+            for span, dtype in footprint.exact
+        ]
+        self._inexact: dict[torch.dtype, list[Tensor]] = {}
+        for span, dtype in footprint.inexact:
+            self._inexact.setdefault(dtype, []).append(allocator.tensor_at(*span, dtype))
+
+    def restore(self) -> None:
+        """Also clear the scratch memory, where an earlier launch has left the right answers."""
+        if self._scratch:
+            torch_private.foreach_zero(self._scratch)
+        if self._targets:
+            torch_private.foreach_copy(self._targets, self._saved)
+
+    def results(self) -> Results:
+        checksums = [tensor.sum(dtype=tensor.dtype) for tensor in self._exact]
+        norms = [
+            norm
+            for dtype, tensors in self._inexact.items()
+            for norm in torch_private.foreach_norm(
+                tensors, 1, torch.promote_types(dtype, torch.float32)
+            )
+        ]
+        return Results(checksums, norms)
+
+
+class Results:
+    """A checksum of each result that must have the same bits, and a norm of each other one."""
+
+    def __init__(self, checksums: Sequence[Tensor], norms: Sequence[Tensor]) -> None:
+        self._checksums, self._norms = (
+            torch.stack(list(each)).cpu() if each else torch.zeros(0) for each in (checksums, norms)
+        )
+
+    def count_differences(self, other: Results) -> int:
+        is_close = self._norms.isclose(other._norms, rtol=TOLERANCE, atol=0, equal_nan=True)
+        return int((self._checksums != other._checksums).sum() + (~is_close).sum())

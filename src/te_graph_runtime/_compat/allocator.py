@@ -1,0 +1,94 @@
+"""What torch's caching allocator knows: which addresses it hands out, and when."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+#: A mark is an allocation of this many bytes on a stream of its own.
+_MARK_SIZE = 509
+
+
+@functools.cache
+def _mark_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class AllocationLog:
+    """The addresses that were allocated on this device between one `mark` and the next.
+
+    That includes an operator's temporaries, which no dispatch mode sees.
+    """
+
+    def __init__(self) -> None:
+        self._device = torch.cuda.current_device()
+        self._stream, self._marks = _mark_stream(self._device).cuda_stream, 0
+        #: For each mark, what was allocated after it. It is empty if the log was cut short.
+        self.allocated: list[list[tuple[int, int]]] = []
+        #: What was freed without having been allocated since the first mark.
+        self.inherited: list[tuple[int, int]] = []
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """This begins with a mark. A history that the user is recording stays on."""
+        was_on = _C._cuda_isHistoryEnabled()
+        if not was_on:
+            torch.cuda.memory._record_memory_history("all", context=None, stacks="python")
+        try:
+            self.mark()
+            yield
+            self._read(torch.cuda.memory._snapshot()["device_traces"][self._device])
+        finally:
+            if not was_on:
+                torch.cuda.memory._record_memory_history(None)
+
+    def mark(self) -> int:
+        """Return the number of the new mark."""
+        address = _C._cuda_cudaCachingAllocator_raw_alloc(_MARK_SIZE, self._stream)
+        _C._cuda_cudaCachingAllocator_raw_delete(address)
+        self._marks += 1
+        return self._marks - 1
+
+    def _read(self, history: list[dict[str, Any]]) -> None:
+        events = [event for event in history if event["action"] in ("alloc", "free_requested")]
+        marks = [i for i, e in enumerate(events) if self._is_mark(e) and e["action"] == "alloc"]
+        if len(marks) < self._marks:
+            return
+        live = set()
+        for event in events[marks[-self._marks] :]:
+            span, is_new = (
+                (event["addr"], event["addr"] + event["size"]),
+                event["action"] == "alloc",
+            )
+            if self._is_mark(event):
+                self.allocated += [[]] if is_new else []
+            elif is_new:
+                self.allocated[-1].append(span)
+                live.add(span)
+            elif span not in live:
+                self.inherited.append(span)
+
+    def _is_mark(self, event: dict[str, Any]) -> bool:
+        return bool(event["size"] == _MARK_SIZE and event["stream"] == self._stream)
+
+
+def blocks() -> list[tuple[int, int]]:
+    """Return the addresses of all the allocator's blocks on this device, in use or not."""
+    found = []
+    for segment in torch.cuda.memory_snapshot():
+        start = segment["address"]
+        for block in segment["blocks"] if segment["device"] == torch.cuda.current_device() else ():
+            found.append((start, start := start + block["size"]))
+    return sorted(found)
+
+
+def tensor_at(start: int, end: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """Return a flat tensor over memory of this device that it does not keep allocated."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    storage = _C._construct_storage_from_data_pointer(start, device, end - start)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)

@@ -1,0 +1,270 @@
+"""Run a step's Python under stream capture, launching nothing and leaving no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._branches.brancher import Brancher, Branching
+from .._capture.environment import capture_environment
+from .._compat import cuda, megatron, modes, storages, te, torch_private
+from .._core import memory, trees
+from .._core.patching import patched
+from .._dispatch.graphed_callable import bypassed
+from .._graphs.generator_roles import tracked_generators
+from .._graphs.pool import Pool
+from .._graphs.records import CapturedGraph
+from .._graphs.rng import RecomputeRng
+from .._tracing.storage_log import StorageLog
+from ..errors import PACKAGE, CaptureError
+from .arguments import StaticInputs, StepCall
+from .gradients import SharedGradients, StepGradients
+from .host_calls import HostCall, Method, RecordedCall, intercepted
+from .host_values import HostReads, HostValue
+from .optimizers import CapturedUpdate, OptimizerWatch
+from .reduction import Reduction
+from .replay import Part, StepGraph
+from .survey import Survey
+
+
+@dataclass
+class CaptureSettings:
+    """What all captures of one handle have in common."""
+
+    watches: Mapping[Any, OptimizerWatch]
+    branching: Branching
+    keep_graph: bool
+
+
+class StepCapture:
+    """One capture of a step that a survey has verified. See Note [Steps]."""
+
+    def __init__(
+        self, survey: Survey, settings: CaptureSettings, pool: Pool, shared: SharedGradients
+    ) -> None:
+        self._survey, self._settings, self._pool, self._shared = survey, settings, pool, shared
+        self._parts: list[Part] = []
+        self._logs: list[StorageLog] = []
+        self._exposed: set[int] = set()
+        self._part = contextlib.ExitStack()
+        self._reads = HostReads()
+        self._reductions: list[Reduction] = []
+        #: The optimizers whose further calls must be eager, as the host has had a hand in them.
+        self._settled: set[Any] = set()
+        self._updates: dict[Any, CapturedUpdate] = {}
+        self._used_updates: dict[CapturedUpdate, None] = {}
+        #: What stays eager, and why.
+        self._eager: dict[str, str] = {}
+        self._calls_in_the_first_part, self._reads_a_rate = 0, False
+        self._can_log = modes.TransparentMode.KEEPS_COMPILED_CODE or not survey.compiled
+
+    def run(self, function: Callable[..., Any], call: StepCall) -> StepGraph:
+        survey, reachable = self._survey, self._survey.reachable
+        tensors = *reachable.tensors.values(), *call.tensors
+        device = next(t.device.index for t in tensors if t.device.type == cuda.TYPE)
+        rewind = survey.guard.rewinder()
+        with capture_environment(device, torch.is_grad_enabled()):
+            self._prepare(call)
+            static_call = call.with_tensors(self._inputs.tensors)
+            versions = list(map(torch_private.version_of, self._inputs.tensors))
+            try:
+                with self._diverting(), self._part:
+                    self._begin_part()
+                    result = self._reads.in_result(static_call.run(function))
+                    self._end_part()
+            except BaseException:
+                rewind()
+                raise
+        if survey.guard.mismatch() is not None:
+            changed = survey.guard.first_change()
+            rewind()
+            raise CaptureError(f"Under capture, it changes {changed}.")
+        for position, tensor in enumerate(self._inputs.tensors):
+            is_exposed = not survey.compiled and _number(tensor) in self._exposed
+            if is_exposed or torch_private.version_of(tensor) != versions[position]:
+                self._inputs.written.append(position)
+        with torch.inference_mode(False):
+            return self._finish(call, result)
+
+    def _prepare(self, call: StepCall) -> None:
+        """Allocate all that must lie outside the pool."""
+        survey, reachable = self._survey, self._survey.reachable
+        self._device = torch.cuda.current_device()
+        self._stream = cuda.shared_stream(self._device)
+        cuda.release_cached_memory()  # The pool cannot use what eager steps left in the cache.
+        cuda.reserve_blas_workspaces(self._stream)
+        self._inputs = StaticInputs(call, "non_blocking" in reachable.keywords)
+        self._gradients = StepGradients(survey.leaves, self._shared)
+        self._rng = RecomputeRng(survey.rewinds)
+        own = (each for each in survey.generators if each.device.type == cuda.TYPE)
+        self._generators = [*own, *tracked_generators().values()]
+        for optimizer in survey.updates:
+            watch = self._settings.watches[optimizer]
+            if watch.obstacle() is None:
+                is_used = any(reachable.has_used(group, "lr") for group in optimizer.param_groups)
+                self._updates[optimizer] = CapturedUpdate(watch, not is_used)
+
+    @contextlib.contextmanager
+    def _diverting(self) -> Iterator[None]:
+        address, backward = Tensor.data_ptr, torch.autograd.backward
+
+        @modes.never_compiled
+        def noted_address(tensor: Tensor) -> int:
+            if not sys._getframe(1).f_globals.get("__name__", "").startswith(PACKAGE):
+                self._exposed.update(map(_number, memory.parts(tensor)))
+            return address(tensor)
+
+        @functools.wraps(backward)
+        def reduced_backward(*args: Any, **kwargs: Any) -> None:
+            for each in self._reductions:
+                each.before_backward()
+            backward(*args, **kwargs)
+            if reached := [each for each in self._reductions if each.is_reached()]:
+                self._reductions = [each for each in self._reductions if each not in reached]
+                self._break(functools.partial(Reduction.backward, reached))
+
+        with (
+            bypassed(),
+            self._gradients.shielded(),
+            self._rng.captured(draws=True),
+            intercepted(self._handle, self._survey.optimizers),
+            self._reads.deferred(),
+            patched(Tensor, "data_ptr", noted_address),
+            patched(torch.autograd, "backward", reduced_backward),
+        ):
+            yield
+
+    def _handle(self, call: HostCall) -> Any:
+        method, owner, name = call.method, call.owner, type(call.owner).__name__
+        self._calls_in_the_first_part += len(self._parts) == 1
+        self._reads_a_rate |= method is Method.RATE
+        if method is Method.DDP:
+            self._reductions.append(reduction := Reduction(owner))
+            self._eager["DDP's reduction"] = "all ranks must take part, whether or not they replay"
+            self._break(reduction.forward)
+            return getattr(owner, torch_private.DDP_INNER_FORWARD)(*call.args, **call.kwargs)
+        if method is Method.OPTIMIZER and owner in self._updates and owner not in self._settled:
+            self._used_updates[update := self._updates[owner]] = None
+            with patched(self._reads, "is_on", False):
+                self._parts[-1].host_calls.extend(filter(None, [update.capture(call.run)]))
+            return None
+        recorded = RecordedCall(call)
+        if method in (Method.SCHEDULER, Method.RATE):
+            self._settled.update([owner.optimizer] * (method is Method.SCHEDULER))
+            self._parts[-1].host_calls.append(recorded)
+            is_rate = method is Method.RATE
+            return HostValue(operator.attrgetter("result"), recorded) if is_rate else None
+        if method is Method.OPTIMIZER:
+            why = self._settings.watches[owner].obstacle() or "its scheduler steps before it does"
+        elif method is Method.SCALER:
+            owner, name = call.args[0], type(call.args[0]).__name__
+            why = "GradScaler waits for the GPU unless the optimizer has fused=True"
+        else:
+            why = "it counts its updates on the host"
+        self._settled.add(owner)
+        self._eager[name] = why
+        self._break(recorded)
+        return None
+
+    def _break(self, host_call: Callable[[], None]) -> None:
+        self._parts[-1].host_calls.append(host_call)
+        self._end_part()
+        self._begin_part()
+
+    def _begin_part(self) -> None:
+        branching, pool, stream = self._settings.branching, self._pool, self._stream
+        self._keeps_graph = self._settings.keep_graph or branching.is_on
+        graph = cuda.new_graph(self._keeps_graph)
+        with torch.cuda.stream(stream):
+            index = pool.add(graph, stream.cuda_stream)
+        brancher = Brancher(graph, branching, is_compiled=bool(self._survey.compiled))
+        captured = CapturedGraph(
+            graph, brancher.launcher, pool, index, self._device, brancher, self._settings.keep_graph
+        )
+        self._parts.append(Part(captured, []))
+        generators = [*self._generators, *self._rng.spares]
+        capture = cuda.capturing(graph, pool.handle, stream, "thread_local", generators)
+        log: StorageLog | None = self._part.enter_context(brancher.watching(capture))
+        if log is None and self._can_log:
+            log = self._part.enter_context(StorageLog())
+        if log is not None:
+            log.allows_collectives = False
+            self._logs.append(log)
+
+    def _end_part(self) -> None:
+        self._gradients.end_part()
+        self._part.close()
+        if self._keeps_graph:
+            self._parts[-1].graph.cuda_graph.instantiate()
+
+    def _finish(self, call: StepCall, result: Any) -> StepGraph:
+        survey, lasting, owner = self._survey, self._survey.guard.storages, self._pool.reservation
+        if len(trees.flatten(result)[0]) > survey.device_results:
+            raise CaptureError("It returns a tensor on the CPU that it computes from an argument.")
+        if any(type(each) is not HostValue for each in trees.opaque_objects(result)):
+            raise CaptureError("It returns an array that does not come from the GPU.")
+        made = set[int]().union(*(log.made for log in self._logs))
+        used: MutableMapping[UntypedStorage, bool] = weakref.WeakKeyDictionary()
+        for storage, is_written in (item for log in self._logs for item in log.used.items()):
+            if storages.number(storage) not in made:
+                used[storage] = is_written or used.get(storage, False)
+
+        def is_used(tensor: Tensor) -> bool:
+            is_seen = tensor.untyped_storage() in used or _number(tensor) in self._exposed
+            return is_seen or not self._can_log
+
+        def static(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return NotImplemented
+            if id(value) in survey.reachable.tensors:
+                return value
+            is_weak = value.device.type == cuda.TYPE and _number(value) in made
+            return memory.static_alias(value, is_weak, owner)
+
+        self._gradients.finish(is_used, lasting, owner)
+        kept = list(used)
+        written = {storage for storage in kept if used[storage]}
+        return StepGraph(
+            survey=survey,
+            call=call.with_tensors(self._inputs.tensors),
+            inputs=self._inputs,
+            gradients=self._gradients,
+            updates=list(self._used_updates),
+            parts=self._parts,
+            rng=self._rng,
+            generators=self._generators,
+            result=trees.replaced(result, static),
+            written=written,
+            state=self._state(written),
+            eager=self._eager,
+            first_break=self._calls_in_the_first_part if self._eager else None,
+            has_result_after_a_launch=not (self._eager or self._reads_a_rate),
+            kept=[kept, [log.pinned for log in self._logs]],
+        )
+
+    def _state(self, written: set[UntypedStorage]) -> set[UntypedStorage]:
+        """Return all lasting memory that a launch may change, also by kernels that are not seen."""
+        reachable = self._survey.reachable
+        tensors = [
+            tensor
+            for tensor in reachable.tensors.values()
+            if not self._can_log or self._exposed.intersection(map(_number, memory.parts(tensor)))
+        ]
+        tensors += (buffer for module in reachable.modules for buffer in module.buffers(False))
+        tensors += (g for g in map(megatron.main_grad, self._survey.leaves) if g is not None)
+        tensors += trees.all_tensors(te.global_scale_tables())
+        state = written | memory.storages_of([*tensors, *self._gradients.home_tensors])
+        return {each for each in state if each.device.type == cuda.TYPE and each.nbytes()}
+
+
+def _number(tensor: Tensor) -> int:
+    return storages.number(tensor.untyped_storage())

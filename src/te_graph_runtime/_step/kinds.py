@@ -1,0 +1,102 @@
+"""What is known of each kind of call of a step, and the graphs of all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from .._compat import cuda
+from .._core import memory
+from .._first_use.memory_budget import MemoryBudget
+from .._graphs.pool import Pool
+from .._variables.reachable import Reachable
+from ..errors import Mismatch
+from .audit import StepAuditor
+from .gradients import SharedGradients
+from .replay import StepGraph
+from .survey import Survey
+
+#: A step that has stepped down is surveyed again after this many calls, and then twice as many.
+FIRST_RETRY = 128
+REMEMBERED_KINDS, GRAPHS_OF_A_KIND = 256, 8
+
+
+@dataclass
+class Block:
+    """Why some calls are not replayed as a whole."""
+
+    reason: Mismatch
+    #: What they use, once a call has been traced.
+    reachable: Reachable | None
+    calls_left: int
+    is_new: bool = True
+
+
+@dataclass(eq=False)
+class Kind:
+    """Calls with one key. Each state of the variables that recurs gets a survey and a graph."""
+
+    graphs: dict[StepGraph, StepAuditor | None] = field(default_factory=dict)
+    surveys: list[Survey] = field(default_factory=list)
+    block: Block | None = None
+    blocks: int = 0
+    #: How many surveys in a row have seen an effect, and how many graphs an audit has retired.
+    effects: int = 0
+    retired: int = 0
+
+    def step_down(self, reason: Mismatch, reachable: Reachable | None) -> None:
+        self.block = Block(reason, reachable, FIRST_RETRY << self.blocks)
+        self.blocks, self.effects = self.blocks + 1, 0
+        self.surveys.clear()
+
+
+class Kinds:
+    """The graphs lie in one pool. A step leaves nothing there but gradients, which are lent, so its
+    graphs may replay in any order."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.by_key: dict[Hashable, Kind] = {}
+        self.budget = MemoryBudget(limit)
+        self.gradients = SharedGradients()
+        self.bytes = 0
+        self._handle: Hashable = None
+
+    def __iter__(self) -> Iterator[StepGraph]:
+        return (graph for kind in self.by_key.values() for graph in kind.graphs)
+
+    def of(self, key: Hashable) -> Kind:
+        if key not in self.by_key and len(self.by_key) >= REMEMBERED_KINDS:
+            unused = (each for each, kind in self.by_key.items() if not kind.graphs)
+            self.by_key.pop(next(unused, None), None)
+        return self.by_key.setdefault(key, Kind())
+
+    def pool(self) -> Pool:
+        self.budget.make_room(0, 0, None)  # This sets the default limit.
+        self._handle = self._handle or torch.cuda.graph_pool_handle()
+        return Pool.of(self._handle)
+
+    def add(self, kind: Kind, graph: StepGraph, auditor: StepAuditor | None) -> bool:
+        """Say whether all graphs still fit into the budget."""
+        kind.graphs = {graph: auditor, **kind.graphs}
+        if len(kind.graphs) > GRAPHS_OF_A_KIND:
+            *_, oldest = kind.graphs
+            self.free(lambda each: each is oldest)
+        self.measure()
+        return self.budget.make_room(self.bytes, 0, None)
+
+    def free(self, is_needless: Callable[[StepGraph], bool]) -> None:
+        for kind in self.by_key.values():
+            for graph in [each for each in kind.graphs if is_needless(each)]:
+                self.gradients.recall()
+                del kind.graphs[graph]
+                graph.destroy()
+        if not any(self):
+            self._handle, self.bytes = None, 0
+
+    def measure(self) -> None:
+        sizes, handles = cuda.pool_sizes(), {each.parts[0].graph.pool.handle for each in self}
+        statics = (t for each in self for t in (*each.inputs.tensors, *each.gradients.home_tensors))
+        outside = sum(storage.nbytes() for storage in memory.storages_of(statics))
+        self.bytes = sum(sizes[handle] for handle in handles) + outside

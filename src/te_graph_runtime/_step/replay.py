@@ -1,0 +1,127 @@
+"""The graphs of one kind of step: whether a call may replay them, and that replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._compat import cuda, torch_private
+from .._core import memory
+from .._graphs.records import CapturedGraph
+from .._graphs.rng import RecomputeRng
+from ..errors import Cause, Mismatch
+from .arguments import StaticInputs, StepCall
+from .gradients import StepGradients
+from .host_values import realized
+from .optimizers import CapturedUpdate
+from .survey import Survey
+
+_ALIASED = Mismatch(Cause.TENSOR, "an argument shares memory with a tensor that the step changes")
+
+
+class Part(NamedTuple):
+    """One graph, and the host calls that follow its launch."""
+
+    graph: CapturedGraph
+    host_calls: list[Callable[[], None]]
+
+
+@dataclass(eq=False)
+class StepGraph:
+    """All that a capture leaves for the replays of a step."""
+
+    survey: Survey
+    #: The call that was captured, with the static inputs.
+    call: StepCall
+    inputs: StaticInputs
+    gradients: StepGradients
+    updates: Sequence[CapturedUpdate]
+    parts: Sequence[Part]
+    rng: RecomputeRng
+    #: Those that it may draw from, other than the default one.
+    generators: Sequence[torch.Generator]
+    result: Any
+    #: The lasting memory that it is known to write, and all that it may write.
+    written: Collection[UntypedStorage]
+    state: Collection[UntypedStorage]
+    #: The host calls that launch kernels, each with why it is not captured.
+    eager: Mapping[str, str]
+    #: The number of the host call that ends the first part, counted from 1.
+    first_break: int | None
+    #: Whether the result needs no host call.
+    has_result_after_a_launch: bool
+    #: Memory that must stay allocated.
+    kept: Any
+    replays: int = 0
+
+    def __post_init__(self) -> None:
+        known = self.survey.reachable.tensors.values()
+        self.written_tensors = tuple(
+            tensor
+            for tensor in known
+            if memory.is_plain(tensor) and tensor.untyped_storage() in self.written
+        )
+        self._lasting, self._registered = self.survey.guard.storages, -1
+        self._pool, self._device = self.parts[0].graph.pool, self.parts[0].graph.device
+        for part in self.parts:
+            part.graph.brancher.state = self.state
+
+    def mismatch(self, call: StepCall) -> Mismatch | None:
+        if mismatch := self.survey.guard.mismatch() or self.gradients.mismatch():
+            return mismatch
+        has_new_hooks = self._registered != (registered := torch_private.hooks_registered())
+        for update in self.updates:
+            if mismatch := update.mismatch() or (
+                update.hooks_mismatch() if has_new_hooks else None
+            ):
+                return mismatch
+        self._registered = registered
+        storages = [tensor.untyped_storage() for tensor in call.tensors]
+        if any(map(self.written.__contains__, storages)):
+            return _ALIASED
+        for position in self.inputs.written:
+            if storages[position] in self._lasting or storages.count(storages[position]) > 1:
+                return _ALIASED
+        return None
+
+    def lasting_mismatch(self) -> Mismatch | None:
+        """Return a difference that has nothing to do with the call at hand."""
+        changes = (each.mismatch() for each in (self.survey.guard, *self.updates))
+        return next(filter(None, changes), None)
+
+    def prepare(self, call: StepCall) -> None:
+        """Bring to the device all that the graphs read. The step's result stays the same."""
+        if self._pool.raw_stream != (stream := cuda.raw_stream(self._device)):
+            self._pool.switch_stream(self._device, stream)
+        self.inputs.load(call.tensors)
+        self.gradients.prepare()
+        for update in self.updates:
+            update.load()
+        if self.rng.spares:
+            self.rng.rewind_to(self.rng.position())
+
+    def replay(self, call: StepCall) -> Any:
+        self.prepare(call)
+        self.replays += 1
+        for index, (graph, host_calls) in enumerate(self.parts):
+            graph.launch()
+            self.gradients.publish(index)
+            for host_call in host_calls:
+                host_call()
+        torch_private.bump_versions(self.written_tensors)
+        self.inputs.store(call.tensors)
+        return self.realized_result()
+
+    def realized_result(self) -> Any:
+        return realized(self.result, self._is_static)
+
+    def destroy(self) -> None:
+        for part in self.parts:
+            part.graph.destroy()
+
+    def _is_static(self, tensor: Tensor) -> bool:
+        return not (memory.is_plain(tensor) and tensor.untyped_storage() in self._lasting)

@@ -1,0 +1,297 @@
+"""Send each call of a step to the fastest tier that gives eager's result. See Note [Steps]."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._branches.brancher import Branching
+from .._capture import diagnosis
+from .._compat import cuda, modes, te, torch_private
+from .._core.fallbacks import FOR_STEPS, Policy, Reporter, Stats
+from .._core.log import logger
+from .._core.options import checked_budget, is_audited
+from .._core.signature import Parameters
+from .._dispatch.graphed_callable import bypassing
+from .._first_use.call_kind import Churn
+from .._first_use.recurrence import Recurrence
+from ..errors import Cause, Mismatch, Tier
+from .arguments import StepCall
+from .audit import StepAuditor
+from .capture import CaptureSettings, StepCapture
+from .gradients import REPLACED
+from .kinds import Block, Kind, Kinds
+from .optimizers import OptimizerWatch
+from .replay import StepGraph
+from .survey import Survey
+from .units import Units
+
+#: A kind steps down when this many states of its variables wait for a graph at once.
+MOST_SURVEYS = 4
+#: For this many calls, warm-up calls look out for optimizers. A survey finds later ones.
+LOOKOUT = 32
+#: In calls: how often it is reviewed whether most are eager for no reason that was reported.
+REVIEW_INTERVAL = 256
+
+_NO_CUDA = Mismatch(Cause.NO_CUDA, "there is no CUDA device")
+_NO_ROOM = Mismatch(Cause.MEMORY, "its graphs would not fit into the memory budget")
+_NO_MEMORY = Mismatch(Cause.MEMORY, "its capture ran out of memory")
+_SELDOM = Mismatch(Cause.WARMUP, "most of its calls are of kinds that recur too seldom")
+#: After these, a graph will not match again, and it holds on to tensors that were replaced.
+_FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8)
+
+
+class StepRunner:
+    """All that stands behind one `GraphedStep`."""
+
+    def __init__(
+        self, function: Callable[..., Any], driver: Callable[..., Any], options: Mapping[str, Any]
+    ) -> None:
+        """`options` are the keywords of `graph_step`."""
+        self._function, self._parameters = function, Parameters(function)
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.reporter = Reporter(Policy.chosen(options["on_fallback"]), FOR_STEPS)
+        self._audits = is_audited(options["audit"], by_default=True)
+        branching = Branching.chosen(options["branches"], self.reporter, self.name)
+        self._watches: dict[Any, OptimizerWatch] = {}
+        self._settings = CaptureSettings(self._watches, branching, options["keep_graph"])
+        self.kinds = Kinds(checked_budget(options["memory_budget"]))
+        self.units = Units(driver, {**options, "on_fallback": "silent", "branches": None})
+        self.stats, self.tier = Stats(), Tier.EAGER
+        #: By cause, the latest reason for a slower tier, and what came of it.
+        self.reasons: dict[Cause, tuple[Mismatch, str]] = {}
+        self.is_disabled = self._is_reset = False
+        self.capture_seconds, self.eager_seconds = 0.0, float("inf")
+        self._recurrence, self._churn, self._calls = Recurrence(), Churn(), 0
+        #: By `StepCall.shapes`, the kinds that stand for all calls whose constants keep changing.
+        self._families: dict[Hashable, Kind] = {}
+        self._learning_at_review = 0
+        #: What recurs, if the present call is to get a graph.
+        self._miss: Hashable = None
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._is_reset or bypassing or cuda.is_capturing() or te.is_capturing():
+            return self._function(*args, **kwargs)
+        if self.is_disabled or modes.is_intercepted() or _is_watched():
+            self.stats.eager[Cause.DISABLED if self.is_disabled else Cause.TRANSFORM] += 1
+            return self._function(*args, **kwargs)
+        self._calls += 1
+        call, mismatch = StepCall(self._parameters, args, kwargs), None
+        if (kind := self.kinds.by_key.get(call.key)) is not None:
+            for graph in kind.graphs:
+                if (found := graph.mismatch(call)) is None:
+                    return self._serve(kind, graph, call)
+                if mismatch is None or found.cause in _FINAL:
+                    mismatch = found
+        return self._learn(kind, call, mismatch)
+
+    def reset(self) -> None:
+        self._is_reset = True
+        self.kinds.free(bool)
+        for table in (self.kinds.by_key, self._families, self._watches):
+            table.clear()
+        self.units.reset()
+
+    def _serve(self, kind: Kind, graph: StepGraph, call: StepCall) -> Any:
+        self.tier = Tier.FORWARD_AND_BACKWARD if graph.eager else Tier.WHOLE_STEP
+        if (auditor := kind.graphs[graph]) is None or not auditor.is_due():
+            self.stats.replays += 1
+            return graph.replay(call)
+        self.stats.eager[Cause.AUDIT_CALL] += 1
+        result, words = auditor.run(call)
+        cuda.release_cached_memory()
+        if words is not None:
+            self.kinds.free(lambda each: each is graph)
+            kind.surveys.clear()
+            kind.retired += 1
+            finding = Mismatch(Cause.AUDIT, f"an audit retired its graph: {words}")
+            if kind.retired > 1 or not graph.replays:
+                kind.step_down(finding, graph.survey.reachable)
+            if graph.replays:
+                self._report(finding, "Its last replays may have been wrong")
+        return result
+
+    def _learn(self, kind: Kind | None, call: StepCall, mismatch: Mismatch | None) -> Any:
+        if not cuda.available():
+            self._report(_NO_CUDA, "It runs eagerly")
+            return self._eager(Cause.NO_CUDA, call)
+        for each in (kind, self._families.get(call.shapes) if self._families else None):
+            if each is not None and each.block is not None:
+                if each.block.calls_left:
+                    return self._stepped_down(each.block, call)
+                each.block = None
+        self._review()
+        if mismatch is not None and mismatch.cause in _FINAL:
+            self._free_stale_graphs(kind)
+        for watch in self._watches.values():
+            watch.look(self._calls)
+        self._miss = call.key, mismatch and mismatch.cause
+        seen = self._recurrence.note(self._miss, self._calls)
+        obstacle = call.obstacle()
+        if obstacle := obstacle or self._churn.note(call, kind is None, self.stats.replays):
+            family = self._families.setdefault(call.shapes, Kind())
+            family.step_down(obstacle, None)
+            return self._learn(kind, call, mismatch)
+        if not (seen.recurs or (kind and kind.surveys and not kind.graphs)):
+            return self._warm_up(call)
+        kind = kind or self.kinds.of(call.key)
+        if not self._recurrence.can_afford_a_capture(self._calls, self.stats.replays):
+            if mismatch is None or mismatch.cause is Cause.ORDER:
+                return self._eager(Cause.CAPTURE_TIME, call)
+            return self._give_up(kind, call, mismatch)
+        changes = [survey.guard.mismatch() for survey in kind.surveys]
+        if None not in changes:
+            if sum(not survey.is_captured for survey in kind.surveys) >= MOST_SURVEYS:
+                return self._give_up(kind, call, changes[-1])  # type: ignore[arg-type]
+            return self._survey(kind, call, Survey(self._function, self._watches))
+        survey = kind.surveys[changes.index(None)]
+        return (
+            self._capture(kind, call, survey)
+            if survey.is_verified
+            else self._survey(kind, call, survey)
+        )
+
+    def _warm_up(self, call: StepCall) -> Any:
+        if self._calls > LOOKOUT:
+            return self._eager(Cause.WARMUP, call)
+        found: list[Any] = []
+        note = modes.never_compiled(lambda optimizer, *_: found.append(optimizer))
+        with register_optimizer_step_pre_hook(note):
+            result = self._eager(Cause.WARMUP, call)
+        self._watch(found)
+        return result
+
+    def _watch(self, optimizers: Sequence[Any]) -> bool:
+        """Say whether any of them is new."""
+        new = {each: OptimizerWatch(each) for each in optimizers if each not in self._watches}
+        self._watches |= new
+        return bool(new)
+
+    def _survey(self, kind: Kind, call: StepCall, survey: Survey) -> Any:
+        self.stats.eager[Cause.WARMUP] += 1
+        if survey in kind.surveys:
+            kind.surveys.remove(survey)
+            start = time.perf_counter()
+            result = survey.verify(call)
+            self.eager_seconds = min(self.eager_seconds, time.perf_counter() - start)
+        else:
+            result = survey.trace(call)
+            if self._watch(survey.found) or survey.is_cut_short:
+                return result
+        if survey.blocker is None:
+            kind.surveys = [*kind.surveys[-2 * MOST_SURVEYS :], survey]
+        elif survey.may_be_chance and not kind.effects:
+            kind.effects += 1
+        else:
+            kind.step_down(survey.blocker, survey.reachable)
+        return result
+
+    def _capture(self, kind: Kind, call: StepCall, survey: Survey) -> Any:
+        self._recurrence.charge(self._miss)
+        start, kinds, failure = time.perf_counter(), self.kinds, None
+        pool = kinds.pool()
+        try:
+            capture = StepCapture(survey, self._settings, pool, kinds.gradients)
+            graph = capture.run(self._function, call)
+        except torch.OutOfMemoryError:
+            failure = _NO_MEMORY
+        except Exception as error:
+            logger.debug("The capture of %s failed.", self.name, exc_info=True)
+            cause = Cause.COLLECTIVE if "other ranks" in str(error) else Cause.UNCAPTURABLE
+            failure = Mismatch(cause, f"it {diagnosis.summary(error)}")
+        self.capture_seconds += (seconds := time.perf_counter() - start)
+        if failure is not None:
+            pool.retire()
+            kinds.free(lambda _: failure is _NO_MEMORY)
+        elif not kinds.add(
+            kind, graph, StepAuditor(graph, self._function) if self._audits else None
+        ):
+            kinds.free(bool)  # The allocator gives a pool back only as a whole.
+            if (branching := self._settings.branching).is_on:
+                self._settings.branching = dataclasses.replace(branching, branches=1)
+                return self._eager(Cause.WARMUP, call)
+            failure = _NO_ROOM
+        failure = failure or graph.mismatch(call)
+        if failure is not None:
+            kinds.free(lambda each: each.survey is survey and not each.replays)
+            kind.step_down(failure, survey.reachable)
+            return self._learn(kind, call, None)
+        logger.info("Captured %d graph(s) of %s in %.2f s.", len(graph.parts), self.name, seconds)
+        survey.is_captured, kind.effects = True, 0
+        if not any(each.block for each in (*kinds.by_key.values(), *self._families.values())):
+            self.units.reset()
+        self._report_eager_parts(graph)
+        return self._serve(kind, graph, call)
+
+    def _report_eager_parts(self, graph: StepGraph) -> None:
+        if graph.eager:
+            words = "; ".join(f"{name} stays eager, as {why}" for name, why in graph.eager.items())
+            is_ddp = all("DDP" in name for name in graph.eager)
+            reason = Mismatch(Cause.OVERLAP if is_ddp else Cause.OPTIMIZER, words)
+            self._report(reason, "The rest, with the forward and backward, is graphed")
+
+    def _free_stale_graphs(self, kind: Kind | None) -> None:
+        def is_stale(graph: StepGraph) -> bool:
+            if (mismatch := graph.lasting_mismatch()) is not None:
+                return mismatch.cause in _FINAL
+            return bool(kind and graph in kind.graphs and graph.gradients.mismatch() is REPLACED)
+
+        self.kinds.free(is_stale)
+        for each in self.kinds.by_key.values():
+            changes = ((survey, survey.guard.mismatch()) for survey in each.surveys)
+            each.surveys = [s for s, change in changes if not (change and change.cause in _FINAL)]
+
+    def _give_up(self, kind: Kind, call: StepCall, change: Mismatch) -> Any:
+        kind.step_down(Mismatch(change.cause, f"what it uses keeps changing: {change}"), None)
+        self.kinds.free(kind.graphs.__contains__)
+        return self._learn(kind, call, None)
+
+    def _stepped_down(self, block: Block, call: StepCall) -> Any:
+        cause, block.calls_left = block.reason.cause, block.calls_left - 1
+        if block.reachable is None:
+            self.stats.eager[cause] += 1
+            result = (survey := Survey(self._function, self._watches)).trace(call)
+            block.reachable = survey.reachable
+            return result
+        obstacle = (
+            "nothing is on a GPU" if cause is Cause.NO_CUDA else Units.obstacle(block.reachable)
+        )
+        self.tier = Tier.EAGER if obstacle else Tier.UNITS
+        outcome = f"It runs eagerly, as {obstacle}" if obstacle else "Only its modules are graphed"
+        self._report(block.reason, outcome)
+        if obstacle:
+            return self._eager(cause, call)
+        if block.is_new:
+            block.is_new = False
+            self.units.cover(block.reachable)
+        with self.units.enabled():
+            return self._eager(cause, call)
+
+    def _eager(self, cause: Cause, call: StepCall) -> Any:
+        self.stats.eager[cause] += 1
+        return call.run(self._function)
+
+    def _report(self, reason: Mismatch, outcome: str) -> None:
+        self.reasons[reason.cause] = reason, outcome
+        if reason.cause is not Cause.OVERLAP:
+            self.stats.fallbacks[reason.cause] += 1
+            self.reporter.report(self.name, reason, outcome)
+
+    def _review(self) -> None:
+        learning = self.stats.eager[Cause.WARMUP] + self.stats.eager[Cause.CAPTURE_TIME]
+        if learning >= self._learning_at_review + REVIEW_INTERVAL:
+            self._learning_at_review = learning
+            if learning > self.stats.replays:
+                self.reasons[Cause.WARMUP] = _SELDOM, "Those run eagerly"
+                self.reporter.report(self.name, _SELDOM, "Those run eagerly", may_raise=False)
+
+
+def _is_watched() -> bool:
+    """Say whether something around the call must see its operators or its saved tensors."""
+    has_hooks = torch_private.saved_tensor_hooks(False) is not None
+    return has_hooks or modes.is_transformed() or torch.is_anomaly_enabled()

@@ -1,0 +1,1 @@
+"""Find the variables that a function's Python uses, and guard them."""

@@ -1,0 +1,92 @@
+"""Everything that holds a variable, as a mapping that a guard can read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from types import MemberDescriptorType
+from typing import Any
+
+from .._core.attributes import MISSING
+
+
+class Slots(MutableMapping[str, Any]):
+    """The attributes of an object without a ``__dict__``, such as a closure's cell."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return getattr(self._owner, name)
+        except (AttributeError, ValueError):  # The latter is for an empty cell.
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+
+def lookup(table: Mapping[Any, Any], key: Any) -> Any:
+    """A subclass of dict may well have a ``get`` of another kind."""
+    return table[key] if key in table else MISSING
+
+
+def own_attributes(owner: Any) -> Mapping[str, Any]:
+    """Return an object's ``__dict__``, without running any code of its class."""
+    try:
+        return (
+            vars(owner) if isinstance(owner, type) else object.__getattribute__(owner, "__dict__")
+        )
+    except AttributeError:
+        return {}
+
+
+def lookup_order(owner: Any, name: str) -> list[Mapping[str, Any]]:
+    """Return the tables in which an attribute is looked for, up to the one that has it."""
+    tables = [] if isinstance(owner, type) else [own_attributes(owner)]
+    if tables and name in tables[0]:
+        return tables
+    for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        if name in vars(base):
+            is_slot = isinstance(vars(base)[name], MemberDescriptorType)
+            return [Slots(owner)] if is_slot else [*tables, vars(base)]
+        tables += [vars(base)] if isinstance(owner, type) else []
+    return tables
+
+
+def rewinder(
+    places: Iterable[tuple[Mapping[Any, Any], Any]], containers: Iterable[Any]
+) -> Callable[[], None]:
+    """Return a function that gives these keys of tables, and these containers, what they have."""
+    values = [(table, key, lookup(table, key)) for table, key in places]
+    copies = [(each, each.copy()) for each in containers if isinstance(each, (dict, list, deque))]
+    return functools.partial(_rewind, values, copies)
+
+
+def _rewind(values: list[tuple[Any, Any, Any]], copies: list[tuple[Any, Any]]) -> None:
+    for table, key, value in values:
+        if lookup(table, key) is not value:
+            with contextlib.suppress(TypeError):  # That of a class cannot be written.
+                if value is MISSING:
+                    del table[key]
+                else:
+                    table[key] = value
+    for container, copy in copies:
+        if _identities(container) != _identities(copy):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(copy)
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, (*container, *(container.values() if isinstance(container, dict) else ()))))

@@ -1,0 +1,175 @@
+"""Graph a whole training step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from ._generated import load_graph
+
+if TYPE_CHECKING:
+    from ._core.fallbacks import Stats
+    from .errors import Tier
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+_OF_AN_OBJECT = "_graphed_steps"
+
+
+class GraphedStep(Generic[Arguments, Result]):
+    """What `graph_step` returns. Call it in the place of the function.
+
+    Printing it gives the tier, the share of calls that replayed, the memory, and the reason and the
+    remedy for whatever keeps it from a faster tier. As a method, it is a handle of its own for each
+    object. It is also a context manager, and leaving its ``with`` block calls ``reset()``.
+    """
+
+    def __init__(self, function: Callable[Arguments, Result], options: Mapping[str, Any]) -> None:
+        from ._step.runner import StepRunner
+
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._runner = StepRunner(function, load_graph().make_graphed_callables, options)
+
+    def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self._runner(args, kwargs)  # type: ignore[no-any-return]
+
+    def __get__(self, owner: Any, kind: type | None = None) -> GraphedStep[..., Result]:
+        if owner is None or not hasattr(self._function, "__get__"):
+            return self
+        if not hasattr(owner, "__dict__"):
+            raise TypeError(f"{type(owner).__name__} has __slots__: use graph_step(obj.method).")
+        own = vars(owner).get(_OF_AN_OBJECT)
+        if own is None or own.owner != id(owner):  # A shallow copy has its original's.
+            own = vars(owner)[_OF_AN_OBJECT] = _Handles(id(owner))
+        if self not in own:
+            own[self] = GraphedStep(self._function.__get__(owner, kind), self._options)
+        return own[self]  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no graphs."""
+        return GraphedStep, (self._function, self._options)
+
+    def __repr__(self) -> str:
+        from ._step.report import report
+
+        return report(self._runner)
+
+    def __enter__(self) -> GraphedStep[Arguments, Result]:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.reset()
+
+    @property
+    def stats(self) -> Stats:
+        """The `Stats` of the calls. One in which only modules replay counts as eager."""
+        return self._runner.stats
+
+    @property
+    def tier(self) -> Tier:
+        """How the latest call ran, warm-up aside: ``"whole step"``, ``"forward and backward"``,
+        ``"units"`` or ``"eager"``."""
+        return self._runner.tier
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the graphs hold, which is what ``memory_budget`` limits."""
+        trees = self._runner.units.trees
+        return self._runner.kinds.bytes + sum(tree.shared.budget.used for tree in trees)
+
+    @contextlib.contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Run the step eagerly inside this context, and capture nothing. The graphs stay."""
+        was_disabled, self._runner.is_disabled = self._runner.is_disabled, True
+        try:
+            yield
+        finally:
+            self._runner.is_disabled = was_disabled
+
+    def reset(self) -> None:
+        """Free the graphs and their memory. The step runs eagerly, and captures no more."""
+        self._runner.reset()
+
+    def _captured_passes(self) -> Iterator[Any]:
+        from ._inspect.captured_passes import passes_in
+        from ._step.report import captured_passes
+
+        yield from captured_passes(self._runner)
+        yield from passes_in([tree.used for tree in self._runner.units.trees])
+
+
+class _Handles(dict[Any, Any]):
+    """The handles of one object's methods. A copy or a pickle of the object has none."""
+
+    def __init__(self, owner: int | None = None) -> None:
+        self.owner = owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Handles, ()
+
+
+@overload
+def graph_step(
+    function: Callable[Arguments, Result], /, **options: Any
+) -> GraphedStep[Arguments, Result]: ...
+
+
+@overload
+def graph_step(
+    **options: Any,
+) -> Callable[[Callable[Arguments, Result]], GraphedStep[Arguments, Result]]: ...
+
+
+def graph_step(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    *,
+    branches: int | str | None = "auto",
+    memory_budget: int | None = None,
+    on_fallback: str | None = None,
+    audit: bool | None = None,
+    keep_graph: bool = False,
+) -> Any:
+    """Replay a whole training step from a CUDA graph, with its optimizers and schedulers.
+
+    Write the step as usual, and pass it its batch as arguments. The first calls of each kind are
+    real eager steps, and a kind that recurs is captured. A step that cannot be replayed as a whole
+    gets as much as it can, and a warning says why. See ``docs/graph_step.md``.
+
+    Parameters
+    ----------
+    function
+        The step: a function or a method. Without it, the result is a decorator with these options.
+    branches
+        As for `make_graphed_callables`, but ``"auto"`` by default.
+    memory_budget
+        The most bytes that the graphs may hold. None means half of the memory that is free at the
+        first capture.
+    on_fallback
+        ``"warn"``, ``"error"`` or ``"silent"``: what to do when the step gets a slower tier than
+        the whole step. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
+    audit
+        Whether to check replays against eager calls from time to time. None means
+        ``TE_GRAPH_RUNTIME_AUDIT``, or else True.
+    keep_graph
+        Whether to keep the graphs' nodes, for `describe`.
+
+    Returns
+    -------
+    GraphedStep
+        The step to call, with ``stats``, ``tier``, ``disabled()`` and ``reset()``. Print it for a
+        report.
+    """
+    options = {
+        "branches": branches,
+        "memory_budget": memory_budget,
+        "on_fallback": on_fallback,
+        "audit": audit,
+        "keep_graph": keep_graph,
+    }
+    if function is None:
+        return functools.partial(graph_step, **options)
+    if not callable(function):
+        raise TypeError(f"The step must be a function, but got a {type(function).__name__}.")
+    return GraphedStep(function, options)
