@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ._core.fallbacks import Stats
     from .errors import Tier
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _OF_AN_OBJECT = "_graphed_steps"
 
 

@@ -19,8 +19,8 @@ from torch.utils.hooks import RemovableHandle
 _C: Any = torch._C
 
 bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
-foreach_add = torch._foreach_add_
-foreach_copy = torch._foreach_copy_
+foreach_add: Any = torch._foreach_add_
+foreach_copy: Any = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_zero = torch._foreach_zero_
 version_of = operator.attrgetter("_version")
@@ -122,7 +122,7 @@ def hooks_on(tensor: Tensor) -> list[Any]:
 def step_hooks(optimizer: Any) -> list[Any]:
     """Return the hooks that run around an optimizer's step."""
     home: Any = sys.modules[torch.optim.Optimizer.__module__]
-    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     tables += home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks
     return [hook for table in tables for hook in table.values()]
 

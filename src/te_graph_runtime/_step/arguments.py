@@ -89,7 +89,7 @@ class StepCall:
         return _FP8 if quantization.current_options() else None
 
     def _key_of(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _EXACT:
             return kind, value
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):

@@ -134,7 +134,7 @@ class StepGradients:
         self, is_used: Callable[[Tensor], bool], lasting: Collection[UntypedStorage], owner: object
     ) -> None:
         """`lasting` is memory that the user's variables hold, and `owner` keeps the pool mapped."""
-        first, made = self._first, {}
+        first, made = self._first, dict[int, tuple[int, Tensor]]()
         used = {id(grad) for grad in first if grad is not None and is_used(grad)}
         self._moved = [each for each in self._moved if id(self._home.statics[each[1]]) in used]
         moved = {id(leaf) for leaf, _ in self._moved}

@@ -138,7 +138,7 @@ class StepCounts:
             self._version = version
 
     def advance(self, steps: Sequence[Tensor], ones: Sequence[Tensor]) -> None:
-        torch_private.foreach_add(steps, ones)  # type: ignore[arg-type]
+        torch_private.foreach_add(steps, ones)
         self._version = self._versions()
 
     def _versions(self) -> int:

@@ -60,7 +60,7 @@ class Reduction:
             self._output = self._ddp.forward()
 
     def _stand_in(self) -> Tensor | None:
-        return _Reaching.apply(*self._reached) if self._reached else None  # type: ignore[no-any-return]
+        return _Reaching.apply(*self._reached) if self._reached else None  # type: ignore[no-untyped-call]
 
     @staticmethod
     def backward(reductions: Sequence[Reduction]) -> None:
@@ -69,7 +69,7 @@ class Reduction:
         torch.autograd.backward(outputs, [output.detach() for output in outputs])
         # With gradient_as_bucket_view, the reducer has put other tensors in their place.
         if moved := [parameter for parameter, grad in grads.items() if parameter.grad is not grad]:
-            torch_private.foreach_copy([grads[p] for p in moved], [p.grad for p in moved])  # type: ignore[misc]
+            torch_private.foreach_copy([grads[p] for p in moved], [p.grad for p in moved])
             for parameter in moved:
                 parameter.grad = grads[parameter]
         for each in reductions:

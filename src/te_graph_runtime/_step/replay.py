@@ -90,8 +90,8 @@ class StepGraph:
 
     def lasting_mismatch(self) -> Mismatch | None:
         """Return a difference that has nothing to do with the call at hand."""
-        changes = (each.mismatch() for each in (self.survey.guard, *self.updates))
-        return next(filter(None, changes), None)
+        of_updates = filter(None, (update.mismatch() for update in self.updates))
+        return self.survey.guard.mismatch() or next(of_updates, None)
 
     def prepare(self, call: StepCall) -> None:
         """Bring to the device all that the graphs read. The step's result stays the same."""

@@ -37,7 +37,8 @@ class Units:
                 vars(each)[ATTACHMENT] for each in root.modules() if ATTACHMENT in vars(each)
             ]
             trees = (each.graphed.tree for each in attached if isinstance(each.graphed, Unit))
-            self.trees += {tree for tree in trees if tree.is_of_a_step} - {*self.trees}  # type: ignore[misc]
+            of_steps = {tree for tree in trees if isinstance(tree, UnitTree) and tree.is_of_a_step}
+            self.trees += of_steps - {*self.trees}
             roots += [] if attached else [root]
         if roots:
             retains = "retain_graph" in reachable.keywords

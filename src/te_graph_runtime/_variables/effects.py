@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, str] = {
     **dict.fromkeys((print, input, breakpoint), "prints"),
     **dict.fromkeys((open, torch.save, torch.load, os.system, os.stat), "uses a file"),
     **dict.fromkeys(

@@ -192,7 +192,8 @@ class Reachable:
     def _visit_module(self, module: nn.Module, origin: _Origin) -> None:
         own, is_unseen = vars(module), origin.uses is Uses.UNSEEN
         if is_unseen:
-            self._pending += [(each, origin) for each in _forward_methods(type(module))]
+            kind: Any = type(module)
+            self._pending += [(each, origin) for each in _forward_methods(kind)]
         elif modes.is_compiled(module):
             self._pending.append((module, origin._replace(uses=Uses.UNSEEN)))
         name = self.modules.get(module, origin.name)
@@ -309,8 +310,8 @@ class Reachable:
         if not isinstance(value, _CONTAINERS) or id(value) in within:
             return self._shallow(value)
         if within and isinstance(value, dict) and self._trace.uses.get(id(value)):
-            for key in self._keys.intersection(value):  # As for a parameter group.
-                self._follow(value, (Item(key),), origin)
+            for name in self._keys.intersection(value):  # As for a parameter group.
+                self._follow(value, (Item(name),), origin)
             return Expectation(value)
         if len(value) > MOST_ITEMS:
             return ExpectedEnds(value)
