@@ -65,7 +65,7 @@ def applies(name, workload):
 
 def training_step(name, workload):
     layers, (options, precision) = workload.layers(), workload.precision()
-    use_own_fp8_state = _own_fp8_state() if workload.fp8 else lambda: None
+    use_own_fp8_state = own_fp8_state() if workload.fp8 else lambda: None
     parameters = [parameter for layer in layers for parameter in layer.parameters()]
     x = workload.sample()
     wrap = WRAPPERS["eager" if name == "floor" else name]
@@ -85,7 +85,7 @@ def training_step(name, workload):
             y.square().mean().backward()
 
     step.layers = layers
-    return _as_one_graph(step) if name == "floor" else step
+    return as_one_graph(step) if name == "floor" else step
 
 
 def inference_call(name, workload):
@@ -96,7 +96,7 @@ def inference_call(name, workload):
             (layer,) = WRAPPERS[name]((layer,), ((x.clone(),),))
         return lambda: layer(x)
     static = x.clone()
-    replay = _as_one_graph(lambda: layer(static))
+    replay = as_one_graph(lambda: layer(static))
 
     def call():
         static.copy_(x)
@@ -105,19 +105,25 @@ def inference_call(name, workload):
     return call
 
 
-def _as_one_graph(function):
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+@functools.cache
+def _side_stream():
+    """cuBLAS keeps a workspace for each stream, so all graphs are captured on one."""
+    return torch.cuda.Stream()
+
+
+def as_one_graph(function):
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             function()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         function()
     graph.function = function  # The graph reads the model, so the model must outlive it.
     return graph.replay
 
 
-def _own_fp8_state():
+def own_fp8_state():
     """TE updates the scales of every module in the process; keep each contender's apart."""
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager as manager
 

@@ -1,6 +1,7 @@
 """Time `graph_model` in whole runs of Hugging Face's Trainer, and in steady steps."""
 
 import argparse
+import functools
 import tempfile
 
 import torch
@@ -69,7 +70,10 @@ def compare_steps(name):
     options = {"direct_param_grads": True, "on_fallback": "error"}
     by_hand = graph_layers([unit.model], lambda: unit.loss(unit.model, *unit.batch), **options)
     with by_hand, graph_model(ours.model) as handle:
-        steps = dict(zip(("eager", "unit", "ours"), map(models.training_step, tasks), strict=True))
+        steps = {
+            who: functools.partial(models.training_step(task), *task.batch)
+            for who, task in zip(("eager", "unit", "ours"), tasks, strict=True)
+        }
         timing.seconds(steps["ours"], 70)  # The audits of a new graph come close together.
         times = timing.rounds(steps)
         reference, target = ("eager", LARGE_TARGET) if name == "large" else ("unit", STEP_TARGET)

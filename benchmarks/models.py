@@ -50,7 +50,13 @@ def lora_model():
 def _blocks(name):
     work = workloads.TRAINING[name]
     model = nn.Sequential(*work.layers())
-    return Task(model, (work.sample().detach(),), lambda m, x: m(x).float().square().mean())
+    _, precision = work.precision()
+
+    def loss(model, x):
+        with precision():
+            return model(x).float().square().mean()
+
+    return Task(model, (work.sample().detach(),), loss)
 
 
 def _language_loss(model, tokens, labels):
@@ -120,6 +126,7 @@ _BUILDERS = {
     "lora": _lora,
     "vit": _vit,
     "large": lambda: _blocks("large"),
+    "fp8": lambda: _blocks("fp8"),
     "ppo": _ppo,
     "resnet": _resnet,
 }
@@ -131,15 +138,17 @@ def task(name):
         return _BUILDERS[name]()
 
 
-def training_step(task):
+def training_step(task, **settings):
     """Return a function that does one whole step, with clipping and fused AdamW."""
     trainable = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True)
+    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True, **settings)
 
-    def step():
+    def step(*batch):
         optimizer.zero_grad()
-        task.loss(task.model, *task.batch).backward()
+        loss = task.loss(task.model, *batch)
+        loss.backward()
         nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
+        return loss.detach()
 
     return step

@@ -11,6 +11,7 @@ import torch
 import contenders
 import timing
 import workloads
+from reporting import plot, table, verdict
 
 # The limits on time(ours or direct) / time(reference).
 TARGETS = {
@@ -34,6 +35,14 @@ TARGETS = {
 }
 CHECKS_LIMIT = 1.05
 BASELINE_LIMIT = 1.03
+STYLES = {
+    "eager": ("eager", "#b8b8b8"),
+    "compile": ("reduce-overhead", "#d9b38c"),
+    "te": ("TE's function", "#76b900"),
+    "torch": ("torch's function", "#ee4c2c"),
+    "ours": ("ours", "#6ea8dc"),
+    "direct": ("ours, direct", "#1f5fa6"),
+}
 
 
 def measure(title, names, rounds):
@@ -68,53 +77,17 @@ def measure(title, names, rounds):
         olds = [(name, f"old {name}", BASELINE_LIMIT) for name in ("ours", "direct")]
         for name, reference, limit in TARGETS[title] + olds:
             if name in steps and reference in steps:
-                verdict(f"{title}: {name} / {reference}", times[name], times[reference], limit)
+                ratio = timing.ratio(times[name], times[reference])
+                verdict(f"{title}: {name} / {reference}", ratio, limit)
         if title == "small" and "ours" in steps:
             unchecked = contenders.without_checks(steps["ours"])
             pair = timing.rounds(
                 {"checked": steps["ours"], "unchecked": unchecked}, count=301, length=0.02
             )
-            verdict(f"{title}: ours / ours without checks", *pair.values(), CHECKS_LIMIT)
+            verdict(
+                f"{title}: ours / ours without checks", timing.ratio(*pair.values()), CHECKS_LIMIT
+            )
     return row
-
-
-def verdict(label, times, reference, limit):
-    ratio = timing.ratio(times, reference)
-    print(f"{label} = {ratio:.3f}, limit {limit:.3f}: {'met' if ratio <= limit else 'MISSED'}")
-
-
-def table(results, names, field, digits):
-    print(f"\n| {field} | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
-    for title, row in results.items():
-        cells = (f"{row[name][field]:.{digits}}" if name in row else "" for name in names)
-        print(f"| {title} | {' | '.join(cells)} |")
-
-
-def plot(results, path):
-    from matplotlib.figure import Figure
-
-    styles = {
-        "eager": ("eager", "#b8b8b8"),
-        "compile": ("torch.compile", "#d9b38c"),
-        "te": ("TE's function", "#76b900"),
-        "torch": ("torch's function", "#ee4c2c"),
-        "ours": ("ours", "#6ea8dc"),
-        "direct": ("ours, direct", "#1f5fa6"),
-    }
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for offset, (name, (label, colour)) in enumerate(styles.items()):
-        rows = [(i, row) for i, row in enumerate(results.values()) if name in row]
-        heights = [row[name]["ms"] / row["floor"]["ms"] for _, row in rows]
-        places = [i + (offset - 2.5) * 0.15 for i, _ in rows]
-        bars = axes.bar(places, heights, 0.14, color=colour, label=label)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
-    axes.axhline(1, color="black", linewidth=0.6, linestyle="--")
-    axes.set_xticks(range(len(results)), results)
-    axes.set_ylabel("time / whole-step graph (lower is better)")
-    axes.legend(frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
 
 
 def main():
@@ -143,7 +116,7 @@ def main():
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))
     if options.plot:
-        plot(results, options.plot)
+        plot(results, STYLES, "floor", options.plot)
 
 
 if __name__ == "__main__":
