@@ -36,6 +36,7 @@ LAYERS = [
     lambda: nn.Linear(SIZE, SIZE),
     lambda: nn.Sequential(nn.Linear(SIZE, 4096), nn.GELU(), nn.Linear(4096, SIZE)),
     lambda: nn.LayerNorm(SIZE),
+    lambda: nn.RMSNorm(SIZE),
     lambda: nn.BatchNorm1d(SIZE),
     lambda: nn.Sequential(nn.Unflatten(1, (4, 8)), nn.Conv1d(4, 4, 3, padding=1), nn.Flatten()),
 ]

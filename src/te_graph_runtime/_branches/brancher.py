@@ -120,7 +120,7 @@ class Brancher:
                 yield None
             return
         self._allocations = allocations = allocator.AllocationLog()
-        with allocations.recording(), capture:
+        with allocations.recording(self._graph), capture:
             raw = driver.graph_being_captured(cuda.raw_stream(self._device))
             count_nodes = functools.partial(driver.node_count, raw)
             self._log = OperatorLog(count_nodes, allocations.mark, self._branching.held_bytes)
@@ -138,12 +138,11 @@ class Brancher:
         if self._launches_left:
             self._launches_left -= 1
             if not self._launches_left:
-                self._launch_with_trial()
+                self._hold_trial()
                 cuda.release_cached_memory()
-                return
         self.launch_serially()
 
-    def _launch_with_trial(self) -> None:
+    def _hold_trial(self) -> None:
         start, log, allocations = time.perf_counter(), self._log, self._allocations
         del self._log, self._allocations
         with torch.cuda.device(self._device), torch.no_grad(), modes.untraced():
@@ -152,9 +151,7 @@ class Brancher:
                 checkpoint = self._checkpoint(topology, log, allocations)
             except CannotUndo as reason:
                 self.outcome = Outcome(reason=str(reason))
-                self.launch_serially()
             else:
-                self.launch_serially()  # Only this sets the random numbers, for all launches below.
                 with contextlib.closing(Trial(self._graph, topology, checkpoint)) as trial:
                     self.outcome, differences = self._choose(trial)
                 if differences:

@@ -88,7 +88,8 @@ class OperatorLog(StorageLog):
                     logged.reads.append(span)
                 if is_external:
                     self.external.add(span)
-                self._hold(storage)
+                else:
+                    self._hold(storage)
         self.operators.append(logged)
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from .spans import Span
 
 #: How much later a kernel starts when it waits for one on another stream, in seconds.
 HANDOVER = 2e-6
+#: An edge between streams also slows the kernels at its ends. So work that is not urgent waits
+#: this long for an edge that it can share, and an edge leads from work that ended this long ago.
+PATIENCE, MARGIN = 100e-6, 30e-6
 
 
 class Access(NamedTuple):
@@ -85,8 +89,9 @@ def schedule(
     as soon as it is ready, on the stream where it could start first. It may take stream 0 only
     while the critical path would be waiting for it anyway.
     """
-    remaining, followers = remaining_seconds(needs, seconds), followers_of(needs)
-    upcoming = critical_path(needs, seconds)[::-1]
+    remaining, path = remaining_seconds(needs, seconds), critical_path(needs, seconds)
+    needs = _with_shared_forks(needs, seconds, remaining, path)
+    followers, upcoming = followers_of(needs), path[::-1]
     timeline, missing = _Timeline(streams), list(map(len, needs))
     ready = [(0.0, -remaining[index], index) for index, count in enumerate(missing) if not count]
     heapq.heapify(ready)
@@ -105,6 +110,27 @@ def schedule(
                 start = max(timeline.ends[earlier] for earlier in needs[follower])
                 heapq.heappush(ready, (start, -remaining[follower], follower))
     return timeline.placements
+
+
+def _with_shared_forks(
+    needs: Sequence[Collection[int]],
+    seconds: Sequence[float],
+    remaining: Sequence[float],
+    path: Sequence[int],
+) -> list[set[int]]:
+    """Have side work leave the critical path at few places, using at most half of its slack."""
+    ends = {index: seconds[index] - remaining[index] for index in path}
+    windows = []
+    for index, needed in enumerate(needs):
+        if index not in ends and (on_the_path := ends.keys() & needed):
+            start = ends[first := max(on_the_path)]
+            windows.append((start + min(PATIENCE, (-remaining[index] - start) / 2), first, index))
+    extended, fork, times = list(map(set, needs)), -1, list(ends.values())
+    for deadline, first, index in sorted(windows):
+        if fork < first:
+            fork = max(first, path[max(0, bisect.bisect_left(times, deadline) - 1)])
+        extended[index].add(fork)
+    return extended
 
 
 def most_reordered(needs: Sequence[Collection[int]]) -> list[Placement]:
@@ -129,6 +155,7 @@ class _Timeline:
         self.ends: dict[int, float] = {}
         self._free = [0.0] * streams
         self._streams: dict[int, int] = {}
+        self._queues: list[list[int]] = [[] for _ in range(streams)]
         #: By stream and by operator: for each stream, the position of the last placement on it
         #: that is sure to have ended by then.
         self._stream_clocks = [[-1] * streams for _ in range(streams)]
@@ -140,15 +167,23 @@ class _Timeline:
             latest[self._streams[earlier]] = earlier
         awaited = sorted(latest.values(), key=self._position, reverse=True)
         stream = min(choices, key=lambda s: (self._start(s, awaited), -self._free[s]))
-        self.ends[index] = self._free[stream] = self._start(stream, awaited) + seconds
+        start = self._start(stream, awaited)
+        self.ends[index] = self._free[stream] = start + seconds
         clock, waits = self._stream_clocks[stream], []
         for earlier in awaited:
             if clock[self._streams[earlier]] < self._position(earlier):
-                waits.append(earlier)
-                clock[:] = map(max, clock, self._clocks[earlier])
+                waits.append(self._last_to_end(earlier, start - MARGIN))
+                clock[:] = map(max, clock, self._clocks[waits[-1]])
         clock[stream] = len(self.placements)
         self._streams[index], self._clocks[index] = stream, clock[:]
+        self._queues[stream].append(index)
         self.placements.append(Placement(index, stream, tuple(waits)))
+
+    def _last_to_end(self, index: int, deadline: float) -> int:
+        """Return this operator, or a later one on its stream that ends by the deadline."""
+        queue = self._queues[self._streams[index]]
+        count = bisect.bisect_right(queue, deadline, key=self.ends.__getitem__)
+        return max([index, *queue[count - 1 : count]], key=self._position)
 
     def _position(self, index: int) -> int:
         return self._clocks[index][self._streams[index]]

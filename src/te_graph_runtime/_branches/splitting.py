@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._compat import modes
@@ -13,17 +12,20 @@ from .._core import memory
 
 #: The fused optimizers put this many tensors into one launch, so parts of this size add none.
 PART = 36
-_CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
+#: These have separate kernels for the input's gradient, and end with a mask of the results wanted.
+BACKWARDS = {f"aten::{n}_backward" for n in ("convolution", "native_layer_norm", "_fused_rms_norm")}
 _WHOLE = ("aten::_foreach_max",)
 Run = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 
 def run_in_parts(run: Run, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return the operator's result, having passed it or each of its parts to `run`."""
-    if operator is _CONVOLUTION_BACKWARD and all(args[-1][:2]) and memory.is_plain(args[0]):
-        data = run(operator, (*args[:-1], [True, False, False]), kwargs)
-        return data[0], *run(operator, (*args[:-1], [False, *args[-1][1:]]), kwargs)[1:]
-    if not _is_a_long_foreach(operator, args):
+    name = modes.schema_of(operator).name
+    if name in BACKWARDS and not kwargs and all(args[-1][:2]) and memory.is_plain(args[0]):
+        *inputs, (_, *others) = args
+        data = run(operator, (*inputs, [True] + [False] * len(others)), kwargs)
+        return data[0], *run(operator, (*inputs, [False, *others]), kwargs)[1:]
+    if not _is_a_long_foreach(name, args):
         return run(operator, args, kwargs)
     results = [
         run(operator, [a[at : at + PART] if type(a) is list else a for a in args], kwargs)
@@ -32,8 +34,7 @@ def run_in_parts(run: Run, operator: Any, args: Sequence[Any], kwargs: dict[str,
     return None if results[0] is None else [tensor for part in results for tensor in part]
 
 
-def _is_a_long_foreach(operator: Any, args: Sequence[Any]) -> bool:
-    name = modes.schema_of(operator).name
+def _is_a_long_foreach(name: str, args: Sequence[Any]) -> bool:
     if not name.startswith(("aten::_foreach_", "aten::_fused_ad", "aten::_fused_sgd")):
         return False
     if name.startswith(_WHOLE) or type(args[0]) is not list or len(args[0]) <= PART:

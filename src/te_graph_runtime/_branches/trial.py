@@ -16,7 +16,10 @@ _SHORTEST_KERNEL = 1.5e-6
 
 
 class Trial:
-    """Launches variants of a graph, each from the checkpoint. It ends with a serial launch."""
+    """Launches variants of a graph, each from the checkpoint, and ends back there.
+
+    They all draw the same random numbers, as only a launch through torch advances a generator.
+    """
 
     def __init__(
         self, graph: torch.cuda.CUDAGraph, topology: Topology, checkpoint: Checkpoint
@@ -59,7 +62,7 @@ class Trial:
         return [[times[group[0]] for group in s.groups] for s in stretches], sum(times.values())
 
     def close(self) -> None:
-        self._launch(self.serial)
+        self.checkpoint.restore()
         self._stream.synchronize()
         for executable in self._executables:
             executable.close()

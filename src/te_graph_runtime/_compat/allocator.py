@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -20,9 +21,10 @@ def _mark_stream(device: int) -> torch.cuda.Stream:
 
 
 class AllocationLog:
-    """The addresses that were allocated on this device between one `mark` and the next.
+    """The addresses that were allocated in a graph's pool between one `mark` and the next.
 
-    That includes an operator's temporaries, which no dispatch mode sees.
+    That includes an operator's temporaries, which no dispatch mode sees. It leaves out what other
+    threads allocate meanwhile, and the seeds that torch keeps for the graph.
     """
 
     def __init__(self) -> None:
@@ -34,15 +36,15 @@ class AllocationLog:
         self.inherited: list[tuple[int, int]] = []
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        """This begins with a mark. A history that the user is recording stays on."""
+    def recording(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """The block captures `graph`. This begins with a mark, and leaves a user's history on."""
         was_on = _C._cuda_isHistoryEnabled()
         if not was_on:
             torch.cuda.memory._record_memory_history("all", context=None, stacks="python")
         try:
             self.mark()
             yield
-            self._read(torch.cuda.memory._snapshot()["device_traces"][self._device])
+            self._read(torch.cuda.memory._snapshot(), graph.pool())
         finally:
             if not was_on:
                 torch.cuda.memory._record_memory_history(None)
@@ -54,7 +56,10 @@ class AllocationLog:
         self._marks += 1
         return self._marks - 1
 
-    def _read(self, history: list[dict[str, Any]]) -> None:
+    def _read(self, snapshot: dict[str, Any], pool: Any) -> None:
+        history = snapshot["device_traces"][self._device]
+        segments = (each for each in snapshot["segments"] if tuple(each["segment_pool_id"]) == pool)
+        bounds = sorted(s["address"] + offset for s in segments for offset in (0, s["total_size"]))
         events = [event for event in history if event["action"] in ("alloc", "free_requested")]
         marks = [i for i, e in enumerate(events) if self._is_mark(e) and e["action"] == "alloc"]
         if len(marks) < self._marks:
@@ -67,6 +72,8 @@ class AllocationLog:
             )
             if self._is_mark(event):
                 self.allocated += [[]] if is_new else []
+            elif bisect.bisect_right(bounds, span[0]) % 2 == 0:
+                continue
             elif is_new:
                 self.allocated[-1].append(span)
                 live.add(span)

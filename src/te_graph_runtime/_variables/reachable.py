@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from .._compat import cuda, modes, te, torch_private
 from .._core import attachment, trees
@@ -206,6 +207,11 @@ class Reachable:
         self._module_tables.add(id(own))
         for registry, cause in CAUSES.items():
             items = {key: self._shallow(each) for key, each in own[registry].items()}
+            if (
+                isinstance(module, AveragedModel)
+                and "n_averaged" in items.keys() - self._attributes
+            ):
+                items["n_averaged"] = Expectation(module.n_averaged)  # Only a host call uses it.
             if isinstance(own[registry], dict):  # A TorchScript module's is not.
                 expected = ExpectedContainer(own[registry], items, False)
                 self.in_modules.append(
