@@ -64,6 +64,10 @@ SIGNATURES = {
     "pipeline.PipelineOrder.passes": "self",
     "pipeline.pipeline_order": """microbatches, chunks=1, stages=1, rank=0, *, layers_per_chunk=1,
         group_size=None""",
+    "step.GraphedStep.disabled": "self",
+    "step.GraphedStep.reset": "self",
+    "step.graph_step": """function=None, *, branches="auto", memory_budget=None, on_fallback=None,
+        audit=None, keep_graph=False""",
     "swap.replace_in_te": "**options",
     "testing.run_on_ranks": "function, *args, world_size=2, timeout=300",
 }
@@ -82,6 +86,7 @@ HOMES = {
     "layers": ["GraphedLayers", "GraphedModel", "graph_layers"],
     "model": ["graph_model"],
     "pipeline": ["PipelineOrder", "pipeline_order"],
+    "step": ["GraphedStep", "graph_step"],
     "swap": ["replace_in_te"],
 }
 CONSTANTS = {
@@ -205,6 +210,19 @@ def test_the_attributes_of_a_handle():
         assert isinstance(handle, te_graph_runtime.GraphedLayers)
         assert list(handle) == [block.forward]
         assert (handle.stats.replays, handle.stats.fallbacks) == (1, Counter())
+
+
+@pytest.mark.parametrize("name", ["make_graphed_callables", "graph_model"])
+def test_the_branches_option(name):
+    assert inspect.signature(find(name)).parameters["branches"].default is None
+    fields = {field.name for field in dataclasses.fields(find("GraphInfo"))}
+    assert fields >= {"branches", "critical_path_seconds", "gain"}
+
+
+def test_the_attributes_of_a_step():
+    graphed = te_graph_runtime.graph_step(torch.sin)
+    assert (graphed.tier, graphed.stats.replays, graphed.memory_bytes) == ("eager", 0, 0)
+    assert set(find("errors.Tier")) >= {"whole step", "forward and backward", "units", "eager"}
 
 
 def test_the_attributes_of_an_order():
