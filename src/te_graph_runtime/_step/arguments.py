@@ -98,7 +98,7 @@ class StepCall:
                 return position
             self.tensors.append(value)
             if value.is_nested or value.layout is not torch.strided:
-                return kind
+                return kind, value.layout
             return kind, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         if kind is tuple or kind is list:
             return kind, *map(self._key_of, value)
