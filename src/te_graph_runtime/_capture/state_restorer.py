@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._compat import cuda, megatron, modes, te, torch_private
-from .._core import memory
+from .._core import fp8_state, memory
 from .._graphs.generator_roles import tracked_generators
-from .._guards import quantization
 from .._tracing import generators
 from .._tracing.attribute_state import AttributeState
 from .._tracing.memory_trace import MemoryTrace
@@ -98,7 +97,7 @@ class StateRestorer(contextlib.ExitStack):
         if any(map(nn.parameter.is_lazy, module.buffers(False))):
             self._keep_once_created(module)
         self._keep_host_generators(generators.on_the_host(vars(module).values()))
-        self.enter_context(quantization.scales_kept(module))
+        self.enter_context(fp8_state.scales_kept(module))
 
     def saved_tensors(self) -> list[Tensor]:
         """Return aliases of all the memory that is saved, oldest first."""

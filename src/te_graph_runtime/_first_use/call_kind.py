@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import cuda, torch_private
-from .._core import memory, trees
-from .._guards import quantization
+from .._core import fp8_state, memory, trees
 from ..errors import Cause, Mismatch
 
 #: The causes that lie in the module. They say which of its states a call has met.
@@ -38,7 +37,7 @@ class CallKind:
         specs = [leaf for leaf in leaves if isinstance(leaf, trees.TensorSpec)]
         constants = [leaf for leaf in leaves if isinstance(leaf, trees.Constant)]
         grad_mode = torch.is_grad_enabled(), torch_private.in_function_forward()
-        precision = cuda.autocast_dtype(), repr(quantization.current_options())
+        precision = cuda.autocast_dtype(), repr(fp8_state.current_options())
         #: All of the kind but its constants and the module's state.
         self.shapes: Hashable = (
             *(module.training, grad_mode, precision),

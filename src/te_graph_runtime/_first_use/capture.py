@@ -11,12 +11,11 @@ from torch import nn
 
 from .._adapters import fsdp
 from .._compat import cuda, distributed, modes, te, torch_private
-from .._core import trees
+from .._core import fp8_state, trees
 from .._dispatch import attach
 from .._frontends.callables import Frontend
 from .._graphs.records import CapturedLayer
 from .._graphs.shared_buffers import SharedBuffers
-from .._guards import quantization
 from ..errors import CaptureError
 from .memory_budget import UnitPool
 
@@ -70,7 +69,7 @@ class CallCapturer:
                 post_warmup_hook=warm_up.close,
                 on_fallback="silent",
                 _frontend=frontend,
-                **quantization.current_options(),
+                **fp8_state.current_options(),
                 **self._options,
             )
         return frontend.record

@@ -18,8 +18,7 @@ from .._adapters.huggingface import LayerAdapter
 from .._capture import static_inputs
 from .._capture.state_restorer import StateRestorer
 from .._compat import cuda, modes, te, torch_private
-from .._core import attributes, trees
-from .._guards import quantization
+from .._core import attributes, fp8_state, trees
 from .._tracing.attribute_state import AttributeState
 
 
@@ -131,7 +130,7 @@ class CallTracer:
         training = tuple(module.training for module in layer.modules())
         tensors, grad = (*trees.flatten(call)[0], *layer.parameters()), torch.is_grad_enabled()
         flows = grad and any(tensor.requires_grad for tensor in tensors)
-        context = training, grad, flows, cuda.autocast_dtype(), quantization.current_options()
+        context = training, grad, flows, cuda.autocast_dtype(), fp8_state.current_options()
         self._observed_calls.append(
             ObservedCall(
                 index, args, kwargs, *context, fsdp.parameter_refs(layer), cuda.rng_state(tensors)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import cuda, torch_private
-from .._core import memory, trees
+from .._core import fp8_state, memory, trees
 from .._core.signature import Parameters
-from .._guards import quantization
 from ..errors import Cause, Mismatch
 
 _EXACT = {int, str, bool, type(None)}
@@ -33,7 +32,7 @@ class StepCall:
         self.tensors: list[Tensor] = []
         self._positions: dict[int, int] = {}
         self._settings = (
-            *(torch.is_grad_enabled(), cuda.autocast_dtype(), bool(quantization.current_options())),
+            *(torch.is_grad_enabled(), cuda.autocast_dtype(), bool(fp8_state.current_options())),
             *cuda.backend_switches().values(),
         )
         self.key: Hashable = self._settings, self._key_of(args), self._key_of(kwargs)
@@ -86,7 +85,7 @@ class StepCall:
                 return Mismatch(Cause.REQUIRES_GRAD, f"`{path}` needs a gradient")
             if not memory.is_plain(tensor) or tensor.is_nested:
                 return Mismatch(Cause.STRUCTURE, f"`{path}` is no plain, dense tensor")
-        return _FP8 if quantization.current_options() else None
+        return _FP8 if fp8_state.current_options() else None
 
     def _key_of(self, value: Any) -> Hashable:
         kind: Any = type(value)

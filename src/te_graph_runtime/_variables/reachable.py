@@ -19,15 +19,12 @@ name is guarded, and all attributes of its modules.
 from __future__ import annotations
 
 import builtins
-import enum
-import functools
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -46,19 +43,13 @@ from .._guards.tensor_guard import TensorGuard
 from ..errors import Cause
 from . import bytecode, effects, tables
 from .bytecode import Item, Path
+from .hidden_code import Uses, code_in, forward_methods, nested_code
 from .python_trace import PythonTrace, Site, at, is_traced
 
 #: Of a longer container only the ends are guarded, and of more bytes on the host only the address.
 MOST_ITEMS, MOST_BYTES = 4096, 1 << 20
 _CONTAINERS = (dict, list, tuple, deque)
 _STRUCTURE = {*torch_private.MODULE_BOOKKEEPING, *torch_private.REGISTRIES, attachment.ATTACHMENT}
-_WRAPPED = ("__func__", "__self__", "func", "args", "keywords", "fget")
-
-
-class Uses(enum.IntEnum):
-    """How much is known about what was used of an object."""
-
-    TRACED, BY_NAME, UNSEEN = range(3)
 
 
 class _Origin(NamedTuple):
@@ -135,7 +126,7 @@ class Reachable:
             self._follow(value, path, _Origin(self._name_of(value, name), site))
         if isinstance(value, _CONTAINERS) or isinstance(value, ModuleType):
             return
-        self._pending += [(each, origin._replace(uses=uses)) for each, uses in self._code_in(value)]
+        self._pending += [(each, origin._replace(uses=uses)) for each, uses in code_in(value)]
         if isinstance(value, FunctionType):
             self._visit_function(value, origin)
         elif not isinstance(value, (Tensor, type)) and not attachment.is_ours(value):
@@ -154,23 +145,6 @@ class Reachable:
             return list((own.keys() & self._attributes) - _STRUCTURE)
         return list(own.keys() - _STRUCTURE) if uses is Uses.UNSEEN else []
 
-    def _code_in(self, value: Any) -> Iterator[tuple[Any, Uses]]:
-        """Yield the functions that may run when this object is used, though no line names them."""
-        if (compiled := modes.compiled_callable(value)) is not None:
-            yield compiled, Uses.UNSEEN
-        if isinstance(value, (MethodType, functools.partial, property, staticmethod, classmethod)):
-            yield from ((getattr(value, name, None), Uses.TRACED) for name in _WRAPPED)
-        elif attachment.is_ours(value):
-            yield getattr(value, "__wrapped__", None), Uses.TRACED
-        elif isinstance(value, type):
-            members = (each for base in value.__mro__ for each in vars(base).values())
-            for member in members if is_traced(value.__module__) else ():
-                function = getattr(member, "__func__", member) if callable(member) else None
-                if isinstance(function, FunctionType) and function.__closure__:
-                    yield function, Uses.TRACED
-        else:
-            yield type(value), Uses.TRACED
-
     def _visit_function(self, function: FunctionType, origin: _Origin) -> None:
         code, is_unseen = function.__code__, origin.uses is Uses.UNSEEN
         is_library = not is_traced(function.__globals__.get("__name__"))
@@ -186,7 +160,7 @@ class Reachable:
                 self._depend([table], "cell_contents", inner._replace(site=site), is_unseen)
         if code in self._codes:
             self._pending += [(each, origin) for each in function.__defaults__ or ()]
-        for inner_code in _nested(code) if is_unseen and not is_library else ():
+        for inner_code in nested_code(code) if is_unseen and not is_library else ():
             for number, line in bytecode.lines_of(inner_code).items():
                 self._follow_globals(line, function.__globals__, (inner_code, number), uses)
 
@@ -194,7 +168,7 @@ class Reachable:
         own, is_unseen = vars(module), origin.uses is Uses.UNSEEN
         if is_unseen:
             kind: Any = type(module)
-            self._pending += [(each, origin) for each in _forward_methods(kind)]
+            self._pending += [(each, origin) for each in forward_methods(kind)]
         elif modes.is_compiled(module):
             self._pending.append((module, origin._replace(uses=Uses.UNSEEN)))
         name = self.modules.get(module, origin.name)
@@ -357,22 +331,3 @@ def _is_end(rest: Path) -> bool:
 
 def _is_data(value: Any) -> bool:
     return isinstance(value, set) or type(value).__name__ == "ndarray"
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-@functools.cache
-def _forward_methods(kind: type[torch.nn.Module]) -> list[FunctionType]:
-    """Return a class's forward, and the methods whose names can be reached from it."""
-    names, methods = ["forward"], []
-    for name in names:
-        if isinstance(method := getattr(kind, name, None), FunctionType):
-            methods.append(method)
-            inner = getattr(method, "__wrapped__", method)
-            names += set(getattr(inner, "__code__", method.__code__).co_names).difference(names)
-    return methods
