@@ -1,6 +1,7 @@
 """Kinds of call are captured as they recur, and their graphs go when they are of no more use."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -13,6 +14,7 @@ from te_graph_runtime import FallbackWarning, graph_layers, graph_model
 from te_graph_runtime._first_use import learner, recurrence
 from tests.support import DEVICE, WIDTH, close, randn
 from tests.training import Layer, Net, graph_count, graphed_units, one_call, train, trained
+from tests.variables import variables
 
 
 def test_the_third_call_replays_and_warm_up_is_no_fallback():
@@ -142,16 +144,51 @@ def test_captures_never_cost_much_more_than_replays_save(shapes, burst, seed):
     assert shapes > 8 or captures == shapes
 
 
-def test_a_global_that_changes_for_good_is_noticed_by_the_audit_and_captured_again():
-    settings = {"scale": 1.0}
+@pytest.mark.parametrize("where", variables())
+def test_a_changed_variable_gets_a_new_graph(where):
+    def run(wrap):
+        get, set_ = variables()[where]
+
+        class Reading(Layer):
+            def forward(self, x):
+                return super().forward(x) * get()
+
+        def loss_of(model, step):
+            if step in (6, 12):
+                set_(step / 8)
+            return one_call(model, step)
+
+        torch.manual_seed(0)
+        return wrap(model := Reading()), train(model, loss_of, 18)
+
+    handle, actual = run(functools.partial(graph_model, audit=False))
+    close(actual, run(id)[1])
+    assert handle.stats.replays >= 9
+
+
+def test_another_shape_on_a_known_path_is_explored_only_once():
+    class Branching(Layer):
+        def forward(self, x):
+            return super().forward(x).sin() if len(x) == 7 else super().forward(x)
+
+    def loss_of(model, step):
+        return model(randn(5 + step // 6, WIDTH)).mean()
+
+    (unit,) = trained(Branching(), loss_of, 18)
+    assert [each.record.follows_a_precedent for each in unit.replays].count(True) == 1
+    assert len(unit.replays) == 3 and all(each.count for each in unit.replays)
+
+
+def test_a_change_that_no_guard_sees_is_noticed_by_the_audit_and_captured_again():
+    hidden = bytearray(1)
 
     class Reading(Layer):
         def forward(self, x):
-            return super().forward(x) * settings["scale"]
+            return super().forward(x) * hidden[0]
 
     def loss_of(model, step):
         # The first graph's fourth call is audited. What that finds goes for the second too.
-        settings["scale"] = 1.0 if step < 5 else 2.0
+        hidden[0] = 1 if step < 5 else 2
         return one_call(model, step) + (model(randn(5, WIDTH)).mean() if step else 0)
 
     with pytest.warns(FallbackWarning, match="an audit retired its graph.*captured again"):

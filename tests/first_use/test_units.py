@@ -231,14 +231,14 @@ def test_a_loss_that_a_module_keeps_gets_its_gradient():
 
 
 def test_a_value_that_fails_two_audits_is_left_out_of_the_graphs():
-    settings = {"scale": 1.0}
+    hidden = bytearray(1)
 
     class Reading(Middle):
         def forward(self, x):
-            return self.inner(x) * settings["scale"]
+            return self.inner(x) * hidden[0]
 
     def loss_of(model, step):
-        settings["scale"] = 1.0 + step % 2
+        hidden[0] = 1 + step % 2
         return one_call(model, step)
 
     twin, handle = copy.deepcopy(model := Reading()), graph_model(model, on_fallback="silent")

@@ -158,6 +158,19 @@ def test_checkpoints_groups_and_unfreezing_between_steps():
     assert compared(program).stats.replays >= 20
 
 
+def test_state_that_is_reset_between_steps():
+    def program(wrap):
+        optimizer = optim.Adam((model := mlp()).parameters(), 1e-2)
+        history = losses(step := wrap(plain_step(model, optimizer)), 8)
+        for state in optimizer.state.values():
+            state["step"].data.fill_(0)
+        history += losses(step, 4)
+        optimizer.state.clear()
+        return history, losses(step, 9), state_of(model, optimizer)
+
+    compared(program, audit=False)
+
+
 def test_eager_steps_in_between_keep_the_count():
     def program(wrap):
         optimizer = optim.Adam((model := mlp()).parameters(), 1e-2)

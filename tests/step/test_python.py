@@ -1,14 +1,13 @@
 """Python that a graph would freeze: a change gets a new graph, and an effect a lower tier."""
 
 import collections
-import dataclasses
+import contextlib
 import itertools
 import logging
 import math
+import queue
 import random
-import sys
 import time
-import types
 
 import pytest
 import torch
@@ -17,25 +16,7 @@ from torch import nn, optim
 from te_graph_runtime import FallbackError, graph_step
 from tests.steps import EAGER, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, randn
-
-WEIGHT = 1.0
-
-
-class Settings:
-    shared = 1.0
-
-    def __init__(self):
-        self.plain = self._hidden = 1.0
-        self.step = self.loss = 0
-
-    @property
-    def computed(self):
-        return self._hidden
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    value: float = 1.0
+from tests.variables import Settings, variables
 
 
 def weighted(wrap, weight_of):
@@ -51,58 +32,6 @@ def weighted(wrap, weight_of):
         return loss.detach()
 
     return step, model
-
-
-def in_a_closure():
-    value = 1.0
-
-    def set_(new):
-        nonlocal value
-        value = new
-
-    return torch.no_grad()(lambda: value), set_
-
-
-def variables():
-    """Return pairs of a function that reads a variable and one that sets it."""
-    box, space, slotted = Settings(), types.SimpleNamespace(a=1.0), Slotted()
-    table, nested, boxes = {"a": 1.0}, {"a": [first := {"b": 1.0, "c": 0}]}, [Settings()]
-    module, host, name = types.ModuleType("settings"), torch.ones(()), "plain"
-    module.a, Settings.shared, globals()["WEIGHT"] = 1.0, 1.0, 1.0
-    space.tensor, long = torch.ones((), device=DEVICE), [1.0] * 5000
-
-    def setter(owner, key):
-        return lambda value: setattr(owner, key, value)
-
-    return {
-        "global": (lambda: WEIGHT, setter(sys.modules[__name__], "WEIGHT")),
-        "closure": in_a_closure(),
-        "attribute": (lambda: box.plain, setter(box, "plain")),
-        "class": (lambda: box.shared, setter(Settings, "shared")),
-        "shadowed": (lambda: box.shared, setter(box, "shared")),
-        "property": (lambda: box.computed, setter(box, "_hidden")),
-        "getattr": (lambda: getattr(box, name), setter(box, "plain")),
-        "absent": (lambda: getattr(box, "late", 1.0), setter(box, "late")),
-        "vars": (lambda: vars(space)["a"], setter(space, "a")),
-        "namespace": (lambda: space.a, setter(space, "a")),
-        "slots": (lambda: slotted.value, setter(slotted, "value")),
-        "module": (lambda: module.a, setter(module, "a")),
-        "item": (lambda: table["a"], lambda value: table.update(a=value)),
-        "get": (lambda: table.get("b", 1.0), lambda value: table.update(b=value)),
-        "nested": (lambda: nested["a"][0]["b"], lambda value: nested["a"][0].update(b=value)),
-        "indexed": (
-            lambda: (nested["a"][len(name) - 5]["b"], first["c"])[0],
-            lambda value: first.update(b=value),
-        ),
-        "loop": (lambda: sum([each.plain for each in boxes]), setter(boxes[0], "plain")),
-        "returned": (lambda: (lambda: box)().plain, setter(box, "plain")),
-        "long list": (lambda: long[-1], long.append),
-        "host tensor": (lambda: host, host.fill_),
-        "new tensor": (
-            lambda: space.tensor,
-            lambda value: setattr(space, "tensor", torch.full((), value, device=DEVICE)),
-        ),
-    }
 
 
 @pytest.mark.parametrize("where", variables())
@@ -167,7 +96,13 @@ def effects():
         box.kept = torch.rand((), device=DEVICE)
         return box.kept
 
+    jobs, part = queue.SimpleQueue(), "ep"
     found = {
+        "setattr": (
+            lambda: setattr(box, f"st{part}", box.__dict__.get("st" + part) + 1) or 1,
+            "changes",
+        ),
+        "queue": (lambda: jobs.put(1) or 1, "uses a queue"),
         "closure": (count_up, "changes `count`"),
         "attribute": (assign, "changes `box.step`"),
         "tensor": (store, "changes `box.kept`"),
@@ -219,6 +154,7 @@ RETURNED = {
     "arithmetic": lambda loss: {"sum": round(2 * loss.item() / 3 + 1, 6), "is": loss.item() > 1},
     "list": lambda loss: loss.expand(2).tolist()[1],
     "numpy": lambda loss: loss.expand(2).cpu().numpy(),
+    "class": lambda loss: [v for v in (loss.item() / 2, loss.cpu()) if isinstance(v, float)],
     "before a write": lambda loss: (loss.item(), loss.zero_()),
 }
 DECIDED = {
@@ -242,6 +178,43 @@ def test_a_value_from_the_gpu_may_only_be_returned(name):
         compared(program)
     else:
         compared(program, UNITS, r"test_python.py:\d+")
+
+
+@pytest.mark.parametrize("check", [lambda loss: math.isnan(loss.item()), torch.isnan])
+def test_a_step_that_catches_the_captures_error_still_trains(check):
+    def program(wrap):
+        optimizer = optim.SGD((model := mlp()).parameters(), 0.05)
+
+        @wrap
+        def step(x):
+            loss = model(x).square().mean()
+            with contextlib.suppress(Exception):
+                assert not check(loss)
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return losses(step), state_of(model)
+
+    compared(program, UNITS, r"test_python.py:\d+", audit=False)
+
+
+def test_the_units_of_a_step_follow_its_variables_too():
+    def program(wrap):
+        box, history = Settings(), []
+
+        class Scaled(nn.Module):
+            def forward(self, x):
+                return x * box.plain
+
+        inner = plain_step(model := mlp(Scaled()), optim.SGD(model.parameters(), 0.05))
+        step = wrap(lambda x: history.append(inner(x)))
+        for index in range(60):
+            box.plain = 1 + index // 15
+            step(randn())
+        return history
+
+    compared(program, UNITS, "changes `history`", audit=False)
 
 
 def test_float_of_a_tensor_and_the_rate_may_be_returned():

@@ -15,6 +15,8 @@ from .comparison import Comparison
 
 #: The calls between two audits about double, up to this number.
 LONGEST_INTERVAL = 8191
+#: The first audited call of a graph that differs from an audited one only in its shapes.
+AFTER_A_PRECEDENT = 18
 
 
 def next_audit(call: int) -> int:
@@ -32,7 +34,7 @@ class Auditor:
 
     def __init__(self, replay: ForwardReplay) -> None:
         self._replay, self._record = replay, replay.record
-        self._calls, self._due = 0, 1
+        self._calls, self._due = 0, AFTER_A_PRECEDENT if self._record.follows_a_precedent else 1
 
     def is_due(self) -> bool:
         """Count a call that could replay, and say whether it is one to audit."""

@@ -11,9 +11,9 @@ from .spans import Span
 
 #: How much later a kernel starts when it waits for one on another stream, in seconds.
 HANDOVER = 2e-6
-#: An edge between streams also slows the kernels at its ends. So work that is not urgent waits
-#: this long for an edge that it can share, and an edge leads from work that ended this long ago.
-PATIENCE, MARGIN = 100e-6, 30e-6
+#: An edge between streams also slows the kernels at its ends. So a wait takes in all the work that
+#: has ended this long before, which saves later waits.
+MARGIN = 30e-6
 
 
 class Access(NamedTuple):
@@ -89,9 +89,8 @@ def schedule(
     as soon as it is ready, on the stream where it could start first. It may take stream 0 only
     while the critical path would be waiting for it anyway.
     """
-    remaining, path = remaining_seconds(needs, seconds), critical_path(needs, seconds)
-    needs = _with_shared_forks(needs, seconds, remaining, path)
-    followers, upcoming = followers_of(needs), path[::-1]
+    remaining, followers = remaining_seconds(needs, seconds), followers_of(needs)
+    upcoming = critical_path(needs, seconds)[::-1]
     timeline, missing = _Timeline(streams), list(map(len, needs))
     ready = [(0.0, -remaining[index], index) for index, count in enumerate(missing) if not count]
     heapq.heapify(ready)
@@ -110,27 +109,6 @@ def schedule(
                 start = max(timeline.ends[earlier] for earlier in needs[follower])
                 heapq.heappush(ready, (start, -remaining[follower], follower))
     return timeline.placements
-
-
-def _with_shared_forks(
-    needs: Sequence[Collection[int]],
-    seconds: Sequence[float],
-    remaining: Sequence[float],
-    path: Sequence[int],
-) -> list[set[int]]:
-    """Have side work leave the critical path at few places, using at most half of its slack."""
-    ends = {index: seconds[index] - remaining[index] for index in path}
-    windows = []
-    for index, needed in enumerate(needs):
-        if index not in ends and (on_the_path := ends.keys() & needed):
-            start = ends[first := max(on_the_path)]
-            windows.append((start + min(PATIENCE, (-remaining[index] - start) / 2), first, index))
-    extended, fork, times = list(map(set, needs)), -1, list(ends.values())
-    for deadline, first, index in sorted(windows):
-        if fork < first:
-            fork = max(first, path[max(0, bisect.bisect_left(times, deadline) - 1)])
-        extended[index].add(fork)
-    return extended
 
 
 def most_reordered(needs: Sequence[Collection[int]]) -> list[Placement]:

@@ -12,9 +12,20 @@ from .._compat import transformers
 
 
 @contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A trace makes enough objects to set off full collections, and would see their finalizers."""
+    restore = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        yield
+    finally:
+        restore()
+
+
+@contextlib.contextmanager
 def capture_environment(device: int | None, records_grad: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(gc.enable if gc.isenabled() else gc.disable)
+        stack.enter_context(without_collections())
         stack.enter_context(torch.cuda.device(device))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(records_grad))

@@ -3,13 +3,16 @@
 The first pass may set things up. The second runs in the other grad mode. The last two are the
 steady call that the graph will repeat, and must agree. The number is fixed, so that all
 ranks run the same collectives.
+
+One pass is enough if it changes nothing and follows a *precedent*, which is the path of a forward
+of that module that has been explored with other shapes.
 """
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,10 +41,12 @@ class Exploration:
         restorer: StateRestorer,
         run: Callable[..., Any],
         call: tuple[Sequence[Any], Mapping[str, Any]],
+        precedents: Collection[Hashable] = (),
     ) -> None:
         """`call` is the arguments and the keywords for `run`."""
         self._findings, self._restorer, self._run, self._call = findings, restorer, run, call
         self._other: TracedPass | None = None
+        self._precedents = precedents
 
     @property
     def passes(self) -> Sequence[Callable[[], None]]:
@@ -54,8 +59,12 @@ class Exploration:
         with self._adopting(), generator_roles.noting_forks(findings.forked_roles):
             self._first = self._forward()
         self._restorer.shield(findings.module)
+        if self._precedents and not any(map(attributes.state_of, self._first.reads)):
+            findings.follows_a_precedent = self._first.path() in self._precedents
 
     def _switch_grad_mode(self) -> None:
+        if self._findings.follows_a_precedent:
+            return
         # No backward follows, so nothing is saved for one. A failure only shows that it matters.
         with (
             contextlib.suppress(Exception),
@@ -67,19 +76,20 @@ class Exploration:
             self._other = self._forward(is_other=True)
 
     def _settle(self) -> None:
-        self._previous = self._forward()
+        self._previous = self._first if self._findings.follows_a_precedent else self._forward()
 
     def _steady(self) -> None:
         findings, first, other, previous = self._findings, self._first, self._other, self._previous
         addresses = _addresses(findings.module)
         state = [path.get() for module in first.reads for path in attributes.state_of(module)]
         passing = memory.storages_of(trees.all_tensors(state))
-        steady = self._forward()
+        steady = first if findings.follows_a_precedent else self._forward()
         for name, _ in addresses.items() - _addresses(findings.module).items():
             raise CaptureError(f"It gives its parameter `{name}` new memory. Update it in place.")
         for each in filter(None, (other, previous, steady)):
             each.keep_only(first.reassigned)
-        _refuse_seeding(previous, steady)
+        if steady is not previous:
+            _refuse_seeding(previous, steady)
         passing |= memory.storages_of(trees.all_tensors([c.previous for c in steady.changes]))
         passing -= side_effects.stored_again(steady)
         findings.usage.add(steady.reads, steady.memory, self._arguments | passing)
@@ -91,6 +101,7 @@ class Exploration:
             findings.grad_mode = torch.is_grad_enabled()
             findings.asks_inputs_for_grad = bool(steady.asked_for_requires_grad)
         findings.may_freeze = steady.asked_for_requires_grad.isdisjoint(map(id, findings.leaves))
+        findings.path = steady.path()
         side_effects.classify(findings, self._restorer, first, other, previous, steady)
         if findings.obstacle is not None:
             findings.grad_mode = None  # Any two calls may differ.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,6 +37,9 @@ class WarmupFindings:
         self.is_explored = self.has_run_backward = False
         self.usage = Usage()
         self.operators: Sequence[Operator] = ()
+        #: What a later capture may take as a precedent, and whether this one has followed one.
+        self.path: Hashable | None = None
+        self.follows_a_precedent = False
         #: Every trainable tensor, as of the last `read_leaves`.
         self.leaves: list[Tensor] = []
         #: Trainable tensors that the forward uses and the module does not list.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -50,6 +50,8 @@ class CapturePlan:
     shared_buffers: SharedBuffers | None = None
     #: How many pools share the memory that branches may take.
     pools: int = 1
+    #: The paths of earlier captures of the module that have proved right.
+    precedents: Collection[Hashable] = ()
 
     @property
     def picks_inputs(self) -> bool:

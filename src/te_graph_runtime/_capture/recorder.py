@@ -127,6 +127,8 @@ class LayerRecorder:
             obstacle=findings.obstacle,
             needs_setup_call=findings.needs_setup_call,
             operators=findings.operators if self._options.audits else (),
+            path=findings.path,
+            follows_a_precedent=findings.follows_a_precedent,
             is_compiled=findings.is_compiled,
             generator_roles=self._roles,
             has_collectives=has_collectives,

@@ -214,7 +214,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
     def _exploration(self, findings: WarmupFindings) -> Exploration:
         run = functools.partial(self._call, findings.module)
         call = self.plan.args[findings.entry], self.plan.kwargs[findings.entry]
-        return Exploration(findings, self._restorer, run, call)
+        return Exploration(findings, self._restorer, run, call, self.plan.precedents)
 
     def _follow_hooks(self, findings: WarmupFindings) -> None:
         if self.plan.has_capture_hooks:  # They may have put other parameters in place.

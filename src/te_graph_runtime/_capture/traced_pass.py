@@ -67,6 +67,12 @@ class TracedPass:
         self.changes = [change for change in self.changes if change.path.module in known]
         self.reads = {module: names for module, names in self.reads.items() if module in known}
 
+    def path(self) -> Hashable | None:
+        """Return the functions and lines that it ran, unless it has left a change on the host."""
+        if self.changes or self.drew_on_the_host or any(self.reassigned.values()):
+            return None
+        return tuple((operator.name, operator.line) for operator in self.operators)
+
     @property
     def is_compiled(self) -> bool:
         """Whether some of its operators came from code that ``torch.compile`` would have run."""

@@ -84,7 +84,7 @@ FOR_STEPS: Advice = {
     Cause.SIDE_EFFECT: "Move that out of the step, and return what it needs",
     Cause.UNCAPTURABLE: "Return the value, and use it outside the step",
     Cause.STRUCTURE: "Pass and return dense tensors and numbers, in tuples, lists or dicts",
-    Cause.REQUIRES_GRAD: "Call requires_grad_() inside the step",
+    Cause.REQUIRES_GRAD: "Call requires_grad_() inside the step, or make it an nn.Parameter",
     Cause.STORED_HISTORY: "Detach it, or run its backward inside the step",
     Cause.HOST_RANDOM: "Draw them on the GPU, or pass them as a tensor",
     Cause.OPTIMIZER: "With that changed, the whole step is one graph",
@@ -94,7 +94,7 @@ FOR_STEPS: Advice = {
     Cause.HOOK: "Register hooks once, on modules or tensors",
     **dict.fromkeys(
         (Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.AUDIT),
-        "Pass what changes as a tensor among the arguments",
+        "Keep what changes out of the step, or pass it as a tensor among the arguments",
     ),
 }
 

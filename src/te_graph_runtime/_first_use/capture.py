@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,12 +35,16 @@ class CallCapturer:
         forward: Callable[..., Any],
         call: tuple[Sequence[Any], dict[str, Any]],
         pool: UnitPool,
+        precedents: Collection[Hashable],
     ) -> CapturedLayer:
         """Capture `forward` in the module's place, under the settings that are in force now."""
         frontend = _Receiver()
         frontend.shared_buffers, frontend.pools = pool.buffers, self._count_pools()
         frontend.is_forward_only = not needs_backward()
-        args, kwargs = _as_recomputed(call) if torch_private.in_function_forward() else call
+        if torch_private.in_function_forward():  # Its graph must suit both grad modes.
+            args, kwargs = _as_recomputed(call)
+        else:
+            (args, kwargs), frontend.precedents = call, precedents
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_private.without_saved_tensor_hooks())
             stack.enter_context(attach.hooks_lifted(module))

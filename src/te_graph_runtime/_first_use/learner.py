@@ -24,6 +24,7 @@ from .capture import CallCapturer, needs_backward
 from .memory_budget import MemoryBudget
 from .recurrence import Kind, Recurrence
 from .survey import Survey
+from .variable_watch import VariableWatch
 from .variants import NO_GAIN, Variant, Variants
 
 #: In calls of one unit: how often its graphs are reviewed, how long a blocker is believed without
@@ -69,6 +70,7 @@ class Learner:
     def __init__(self, unit: GraphedCallable, shared: Shared, variants: Variants) -> None:
         self._unit, self._module, self._shared = unit, unit.module, shared
         self.variants = variants
+        self._variables = VariableWatch(unit.module, unit.name)
         self.calls = 0
         #: By cause, the latest reason for which a call of the unit was not graphed whole.
         self.reasons: dict[Cause, Mismatch] = {}
@@ -219,9 +221,12 @@ class Learner:
         start = time.perf_counter()
         failure: tuple[object, Mismatch] | None = None
         try:
+            forward = self._variables.traced(self._unit.captured)
+            precedents = self.variants.precedents()
             record = shared.capturer.capture(
-                self._module, self._unit.captured, call.arguments, pool
+                self._module, forward, call.arguments, pool, precedents
             )
+            record.module_guard.of_variables = self._variables.guard(self._unit.original)
         except torch.OutOfMemoryError:
             failure = self._module, _NO_MEMORY
         except Exception as error:

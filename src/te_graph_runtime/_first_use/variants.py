@@ -103,6 +103,11 @@ class Variants:
     def saved_seconds(self) -> float:
         return self._saved_by_freed + sum(variant.saved_seconds for variant in self)
 
+    def precedents(self) -> set[Hashable]:
+        """Return the paths of the graphs that have replayed, and so have passed any first audit."""
+        proven = (each.replay for each in self if each.replay.count and not each.is_spent())
+        return {replay.record.path for replay in proven} - {None}
+
     def idle_pool(self) -> UnitPool:
         """Return a pool whose graphs could replay now, or else a new one."""
         idle = (pool for pool in self.pools if pool.takes_captures and pool.is_idle)

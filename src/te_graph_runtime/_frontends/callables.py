@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,7 @@ class Frontend:
     is_forward_only = False
     #: How many pools the handle is likely to have. They share the memory that branches may take.
     pools = 1
+    precedents: Collection[Hashable] = ()
     advice = FOR_SAMPLES
     _reporter: Reporter | None = None
     staging: Mapping[nn.Module, ParameterStaging] = {}

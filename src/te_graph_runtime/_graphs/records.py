@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,6 +158,9 @@ class CapturedLayer:
     needs_setup_call: bool
     #: The torch functions that the forward called, if it is to be audited.
     operators: Sequence[Operator]
+    #: The path that its forward took, and whether an earlier capture had taken the same.
+    path: Hashable | None
+    follows_a_precedent: bool
     is_compiled: bool
     generator_roles: GeneratorRoles | None
     #: Whether it holds a collective, and the process groups that are known to be in one.

@@ -23,6 +23,8 @@ class ModuleGuard:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
+        #: A further check, of what the forward's Python uses outside the modules.
+        self.of_variables: Callable[[], Mismatch | None] | None = None
         self._hooks_registered = -1 if snapshot.hooks else None
         self._collectable: frozenset[str] = frozenset()
         self._epoch: object = None
@@ -47,7 +49,7 @@ class ModuleGuard:
                 self._collectable = self.snapshot.collectable
             if self._collectable and (wanted := transformers.being_collected(self._collectable)):
                 return Mismatch(Cause.HOOK, f"transformers collects {wanted} with hooks inside it")
-        return None
+        return None if self.of_variables is None else self.of_variables()
 
     @contextlib.contextmanager
     def forgetting_changes(self) -> Iterator[None]:

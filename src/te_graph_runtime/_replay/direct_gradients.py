@@ -17,6 +17,8 @@ from .._graphs.packing import PackedGradients
 
 #: A layer keeps the memory of gradients up to this size from step to step, to save cutting it up.
 REUSE_UP_TO_BYTES = 16 << 20
+#: One with this many gradients, such as a whole model, may keep this many bytes for each.
+MANY, BYTES_FOR_EACH = 64, 4 << 20
 
 _grad_of, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 _NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
@@ -112,7 +114,8 @@ class DirectGradients(HookWatch):
         self._static = packed.split(packed.chunks)
         self._lent = _Views(packed, packed.chunks) if lends else None
         size = sum(chunk.nbytes for chunk in packed.chunks)
-        is_small = size <= REUSE_UP_TO_BYTES and all(map(memory.is_plain, packed.chunks))
+        limit = len(parameters) * BYTES_FOR_EACH if len(parameters) >= MANY else REUSE_UP_TO_BYTES
+        is_small = size <= limit and all(map(memory.is_plain, packed.chunks))
         self._has_home = lends or (may_keep_memory and is_small)
         self._home = _homes.setdefault((*map(id, parameters), packed.layout), _Home())
         self._was_added_to = self._seen_ddp = False

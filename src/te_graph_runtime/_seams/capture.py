@@ -91,6 +91,7 @@ class Capture:
             staging=self._staging,
             shared_buffers=self.frontend.shared_buffers,
             pools=self.frontend.pools,
+            precedents=self.frontend.precedents,
         )
         self._session = self.cleanup.enter_context(CaptureSession(plan, self.isolation))
         self._layers = sorted({step.entry: step.layer for step in steps}.items())

@@ -7,6 +7,7 @@ import functools
 import operator
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,7 @@ class StepCapture:
         #: What stays eager, and why.
         self._eager: dict[str, str] = {}
         self._calls_in_the_first_part, self._reads_a_rate = 0, False
+        self._update_calls: Counter[Any] = Counter()
         self._can_log = modes.TransparentMode.KEEPS_COMPILED_CODE or not survey.compiled
 
     def run(self, function: Callable[..., Any], call: StepCall) -> StepGraph:
@@ -77,9 +79,14 @@ class StepCapture:
             static_call = call.with_tensors(self._inputs.tensors)
             versions = list(map(torch_private.version_of, self._inputs.tensors))
             try:
-                with self._diverting(), self._part:
+                with self._diverting(), self._part, _noting_refusals() as refusals:
                     self._begin_part()
                     result = self._reads.in_result(static_call.run(function))
+                    # A step that catches such an error goes on along a path that eager does not.
+                    for error in filter(None, (*refusals, *(log.error for log in self._logs))):
+                        raise error
+                    if self._update_calls != survey.updates:
+                        raise CaptureError("Under capture, it calls other optimizers.")
                     self._end_part()
             except BaseException:
                 rewind()
@@ -147,6 +154,7 @@ class StepCapture:
         method, owner, name = call.method, call.owner, type(call.owner).__name__
         self._calls_in_the_first_part += len(self._parts) == 1
         self._reads_a_rate |= method is Method.RATE
+        self._update_calls.update([owner] * (method is Method.OPTIMIZER))
         if method is Method.DDP:
             self._reductions.append(reduction := Reduction(owner))
             self._eager["DDP's reduction"] = "all ranks must take part, whether or not they replay"
@@ -264,6 +272,13 @@ class StepCapture:
         tensors += trees.all_tensors(te.global_scale_tables())
         state = written | memory.storages_of([*tensors, *self._gradients.home_tensors])
         return {each for each in state if each.device.type == cuda.TYPE and each.nbytes()}
+
+
+@contextlib.contextmanager
+def _noting_refusals() -> Iterator[list[CaptureError]]:
+    errors: list[CaptureError] = []
+    with patched(CaptureError, "__init__", lambda error, *_: errors.append(error)):
+        yield errors
 
 
 def _number(tensor: Tensor) -> int:

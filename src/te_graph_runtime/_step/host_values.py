@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from .._compat import cuda, modes
@@ -43,8 +44,16 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 class HostValue:
     """Stands for what a function will return at a replay."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._function, self._args = function, args
+    def __init__(self, function: Callable[..., Any], *args: Any, kind: type | None = None) -> None:
+        self._function, self._args, self._kind = function, args, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The step's own ``isinstance`` sees the class of the value, if that is known."""
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_globals.get("__name__") in ("abc", "dataclasses"):
+            caller = caller.f_back
+        return (self._kind or _refuse()) if _is_users(caller) else HostValue
 
     def __getattr__(self, name: str) -> Callable[[], HostValue]:
         if name not in _PURE_METHODS:
@@ -67,7 +76,8 @@ def _operator(name: str, order: int) -> Callable[..., HostValue]:
     def method(*operands: Any) -> HostValue:
         if not all(isinstance(each, (HostValue, *trees.VALUE_TYPES)) for each in operands):
             _refuse()
-        return HostValue(getattr(operator, name), *operands[::order])
+        kind = float if name in _ARITHMETIC and operands[0]._kind is float else None
+        return HostValue(getattr(operator, name), *operands[::order], kind=kind)
 
     return method
 
@@ -116,15 +126,24 @@ class HostReads:
             is_ours = self.is_on and threading.get_ident() == self._thread and not (args or kwargs)
             if is_ours and tensor.device.type == cuda.TYPE and _is_users(caller):
                 if name in _READS:
-                    return HostValue(_READS[name], tensor.detach().clone())
+                    kind = _kind_of(name, tensor)
+                    return HostValue(_READS[name], tensor.detach().clone(), kind=kind)
                 if _returns_it_to_us(caller):
-                    kind = _CONVERSIONS[name]
-                    number = kind("nan" if kind is float else "-1000000")
-                    self._numbers[id(number)] = number, HostValue(kind, tensor.detach().clone())
+                    convert = _CONVERSIONS[name]
+                    number = convert("nan" if convert is float else "-1000000")
+                    self._numbers[id(number)] = number, HostValue(convert, tensor.detach().clone())
                     return number
             return original(tensor, *args, **kwargs)
 
         return method
+
+
+def _kind_of(read: str, tensor: Tensor) -> type | None:
+    if read == "cpu" or (read == "tolist" and tensor.dim()):
+        return Tensor if read == "cpu" else list
+    return {torch.bool: bool, torch.int64: int}.get(tensor.dtype) or (
+        float if tensor.is_floating_point() else None
+    )
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -127,22 +127,22 @@ class StepCounts:
     """Twins on the device of the step counts that an optimizer keeps on the host."""
 
     def __init__(self, steps: Sequence[Tensor]) -> None:
-        self._steps, self._version = steps, -1
+        self._steps, self._loaded = steps, list[float]()
         dtype = steps[0].dtype if steps else None
         self._flat = torch.zeros(len(steps), dtype=dtype, device=cuda.TYPE)
         self.on_device = dict(zip(map(id, steps), self._flat.unbind(), strict=True))
 
     def load(self) -> None:
-        if self._steps and self._version != (version := self._versions()):
+        if self._loaded != (values := self._values()):
             self._flat.copy_(torch.stack(list(self._steps)), non_blocking=True)
-            self._version = version
+            self._loaded = values
 
     def advance(self, steps: Sequence[Tensor], ones: Sequence[Tensor]) -> None:
         torch_private.foreach_add(steps, ones)
-        self._version = self._versions()
+        self._loaded = self._values()
 
-    def _versions(self) -> int:
-        return sum(map(torch_private.version_of, self._steps))
+    def _values(self) -> list[float]:
+        return list(map(Tensor.item, self._steps))
 
 
 class CapturedUpdate:

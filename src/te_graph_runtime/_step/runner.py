@@ -241,6 +241,9 @@ class StepRunner:
                 return mismatch.cause in _FINAL
             return bool(kind and graph in kind.graphs and graph.gradients.mismatch() is REPLACED)
 
+        for graph in filter(is_stale, self.kinds):
+            # An optimizer that has lost its state makes it anew in one more eager call.
+            graph.survey.is_verified &= all(any(o.state.values()) for o in graph.survey.updates)
         self.kinds.free(is_stale)
         for each in self.kinds.by_key.values():
             changes = ((survey, survey.guard.mismatch()) for survey in each.surveys)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._capture.environment import without_collections
 from .._compat import cuda, torch_private, transformers
 from .._core import autograd_graph, trees
 from .._core.log import logger
@@ -31,6 +32,7 @@ def observing(handle: Callable[[HostCall], Any], optimizers: Collection[Any]) ->
     """Have a step run all its Python on this thread, along the path that a capture takes."""
     with (
         bypassed(),
+        without_collections(),
         torch.autograd.set_multithreading_enabled(False),
         transformers.as_if_capturing(),
         intercepted(handle, optimizers),

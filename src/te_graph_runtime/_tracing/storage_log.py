@@ -26,6 +26,8 @@ class StorageLog(modes.TransparentMode):
         #: Those on the host, which the graph's copies read when it is launched.
         self.pinned: list[UntypedStorage] = []
         self.has_collectives, self.allows_collectives = False, True
+        #: The first that an operator raised, even if the caller has caught it.
+        self.error: Exception | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         schema = modes.schema_of(func)
@@ -36,7 +38,11 @@ class StorageLog(modes.TransparentMode):
                 raise CaptureError("It communicates with other ranks.")
             self.has_collectives = True
         with modes.without_torch_function():
-            return self._run(func, args, kwargs or {})
+            try:
+                return self._run(func, args, kwargs or {})
+            except Exception as error:
+                self.error = self.error or error
+                raise
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)

@@ -14,8 +14,20 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
 _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _TRANSPARENT = ("EXTENDED_ARG", "COPY", "DUP_TOP", "DUP_TOP_TWO", "NOP")
-_REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "vars"}
+_BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
+_NAMES = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _RETURNS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
+
+
+#: In a path: each attribute that the object has.
+EVERY = "*"
+
+
+class Import(NamedTuple):
+    """``from module import names``. The module's name may begin with dots."""
+
+    module: str
+    names: tuple[str, ...]
 
 
 class Item(NamedTuple):
@@ -40,8 +52,11 @@ class Line:
     strings: set[str] = field(default_factory=set)
     #: The strings that it may use as keys of something that no path leads to.
     keys: set[str] = field(default_factory=set)
-    #: Whether it reaches attributes with ``getattr`` or the like.
+    imports: list[Import] = field(default_factory=list)
+    #: Whether it reaches attributes with ``getattr`` or the like, and whether it may reach some
+    #: whose names are not among its strings and variables.
     reflects: bool = False
+    reaches_any: bool = False
 
 
 @functools.lru_cache(4096)
@@ -51,8 +66,21 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
     lines: dict[int | None, Line] = defaultdict(Line)
     for index, each in enumerate(instructions):
         line, name, value = lines[numbers.get(each.offset)], each.opname, each.argval
-        if name in _GLOBALS:
-            line.reflects |= value in _REFLECTION
+        if name in (*_GLOBALS, *_ATTRIBUTES) and value in ("vars", "attrgetter"):
+            line.reflects = line.reaches_any = True
+        if name == "IMPORT_NAME":
+            level, names = (earlier.argval for earlier in instructions[index - 2 : index])
+            line.imports.append(Import("." * level + value, names or ()))
+        elif name == "MATCH_CLASS":  # The subject is on the line before the first case.
+            before_it = (lines[numbers.get(i.offset)] for i in reversed(instructions[:index]))
+            subject = next((other for other in before_it if other is not line), line)
+            subject.reflects = subject.reaches_any = True
+        elif name in _GLOBALS:
+            if value in _BY_NAME:
+                given = _second_argument(instructions[index + 1 :])
+                is_plain = given is not None and given.opname.startswith(_NAMES)
+                line.reflects = True
+                line.reaches_any |= not (is_plain and lines[numbers.get(given.offset)] is line)  # type: ignore[union-attr]
             line.globals.append((value, _path(instructions, index) if "LOAD" in name else ()))
         elif "LOAD_FAST" in name or name.endswith("_DEREF"):
             *others, last = value if isinstance(value, tuple) else (value,)
@@ -89,6 +117,20 @@ def _path(instructions: Sequence[dis.Instruction], index: int) -> Path:
         else:
             break
     return tuple(path)
+
+
+def _second_argument(instructions: Sequence[dis.Instruction]) -> dis.Instruction | None:
+    """Return the instruction that completes the second argument of the call that these begin."""
+    depth, last = 0, None
+    for each in instructions:
+        if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
+            return None
+        was, depth = depth, depth + dis.stack_effect(each.opcode, each.arg)
+        if depth <= 0:
+            break
+        if depth == 2 or was < 2 < depth:
+            last = each
+    return last
 
 
 def _is_a_variable(instruction: dis.Instruction) -> bool:

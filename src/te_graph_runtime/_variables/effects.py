@@ -6,8 +6,10 @@ import datetime
 import inspect
 import io
 import os
+import queue
 import socket
 import time
+from multiprocessing import queues
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -43,6 +45,8 @@ def of_using(value: Any) -> str | None:
         return _FUNCTIONS.get(inspect.unwrap(value))
     if isinstance(value, (io.IOBase, socket.socket)):
         return "uses a file"
+    if isinstance(value, (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue)):
+        return "uses a queue"
     if isinstance(value, torch.cuda.Event):
         return "records an event"
     return "advances an iterator" if hasattr(type(value), "__next__") else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from .._guards.module_snapshot import Snapshot, difference_of
 from .._guards.tensor_guard import TensorGuard
 from ..errors import Cause, Mismatch
 from . import tables
-from .python_trace import at
+from .python_trace import Site, at
 from .reachable import Reachable
 
 _HOOKS = Mismatch(Cause.HOOK, "a hook was added or removed")
@@ -27,10 +26,7 @@ class VariableGuard:
 
     def __init__(self, reachable: Reachable) -> None:
         self.reachable = reachable
-        variables = [*reachable.in_variables, *self._of_quantization()]
-        # Globals change on every step. Reports of that would make every guard read all its dicts.
-        busy = {id(table) for each in variables for table in each.tables} | {*reachable.containers}
-        self._guards = [ModuleGuard(Snapshot(variables, busy))]
+        self._guards = [_guard(reachable, [*reachable.in_variables, *self._of_quantization()])]
         self._guards.append(ModuleGuard(Snapshot(reachable.in_modules, set())))
         self.storages = memory.storages_of(reachable.tensors.values())
         self._registered, self._hooks = torch_private.hooks_registered(), self._hook_numbers()
@@ -39,7 +35,7 @@ class VariableGuard:
     def mismatch(self) -> Mismatch | None:
         for guard in self._guards:
             if (found := guard.mismatch()) is not None:
-                return Mismatch(found.cause, functools.partial(self._located, found))
+                return _located(found, self.reachable.sites)
             if guard.has_frozen():
                 return _FROZEN
         if self._registered != (registered := torch_private.hooks_registered()):
@@ -66,11 +62,6 @@ class VariableGuard:
         containers = [value for expected, value in parts if isinstance(expected, ExpectedContainer)]
         return tables.rewinder(places, containers)
 
-    def _located(self, mismatch: Mismatch) -> str:
-        name = str(mismatch).split("`")[1:2]
-        site = at(self.reachable.sites.get(name[0])) if name else ""
-        return f"{mismatch} (it is used{site})" if site else str(mismatch)
-
     def _dependencies(self) -> Iterator[Dependency]:
         for guard in self._guards:
             yield from guard.snapshot.dependencies
@@ -91,3 +82,24 @@ class VariableGuard:
 
     def _hook_numbers(self) -> list[int]:
         return [number for table in self._hook_tables() for number in table]
+
+
+def guard_of_variables(reachable: Reachable) -> Callable[[], Mismatch | None]:
+    """Return a check that leaves out the modules' own attributes."""
+    guard, sites = _guard(reachable, reachable.in_variables), reachable.sites
+    return lambda: (found := guard.mismatch()) and _located(found, sites)
+
+
+def _guard(reachable: Reachable, variables: list[Dependency]) -> ModuleGuard:
+    # Globals change on every step. Reports of that would make every guard read all its dicts.
+    busy = {id(table) for each in variables for table in each.tables} | {*reachable.containers}
+    return ModuleGuard(Snapshot(variables, busy))
+
+
+def _located(mismatch: Mismatch, sites: Mapping[str, Site | None]) -> Mismatch:
+    def words() -> str:
+        name = str(mismatch).split("`")[1:2]
+        site = at(sites.get(name[0])) if name else ""
+        return f"{mismatch} (it is used{site})" if site else str(mismatch)
+
+    return Mismatch(mismatch.cause, words)

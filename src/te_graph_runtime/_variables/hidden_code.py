@@ -14,7 +14,7 @@ from .._compat import modes
 from .._core import attachment
 from .python_trace import is_traced
 
-_WRAPPED = ("__func__", "__self__", "func", "args", "keywords", "fget")
+_WRAPPED = ("__func__", "__self__", "func", "fget")
 
 
 class Uses(enum.IntEnum):

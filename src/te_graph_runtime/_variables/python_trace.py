@@ -113,10 +113,11 @@ class PythonTrace:
         return on_event
 
     def _note_reflection(self, line: Line, frame: FrameType, site: Site) -> None:
-        """Take any string on the line for the attribute's name. Without one, all may be meant."""
+        """Take any string on the line for the attribute's name."""
         roots = [(name, frame.f_locals.get(name), path) for name, path in line.locals]
         roots += [(name, frame.f_globals.get(name), path) for name, path in line.globals]
         names = {value for _, value, path in roots if isinstance(value, str) and not path}
+        names |= line.strings | ({bytecode.EVERY} if line.reaches_any else set())
         for name, value, path in roots:
-            for attribute in names | line.strings or {"__dict__"}:
+            for attribute in names:
                 self.uses[id(value)].setdefault((*path, attribute), (name, site))

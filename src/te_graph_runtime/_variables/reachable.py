@@ -19,7 +19,10 @@ name is guarded, and all attributes of its modules.
 from __future__ import annotations
 
 import builtins
+import contextlib
+import importlib.util
 import re
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
@@ -49,6 +52,8 @@ from .python_trace import PythonTrace, Site, at, is_traced
 #: Of a longer container only the ends are guarded, and of more bytes on the host only the address.
 MOST_ITEMS, MOST_BYTES = 4096, 1 << 20
 _CONTAINERS = (dict, list, tuple, deque)
+#: Through these, code that is not traced copies or dumps an object.
+_WHOLE_STATE = (bytecode.EVERY, "__reduce_ex__", "__pydantic_serializer__")
 _STRUCTURE = {*torch_private.MODULE_BOOKKEEPING, *torch_private.REGISTRIES, attachment.ATTACHMENT}
 
 
@@ -92,6 +97,7 @@ class Reachable:
         self._pending += [(value, _Origin(name, None)) for name, value in roots.items()]
         for (site, variables), line in zip(trace.sites.items(), lines, strict=True):
             self._follow_globals(line, variables, site, Uses.TRACED)
+            self._follow_imports(line, variables, site)
         while self._pending:
             self._visit(*self._pending.pop())
         del self._trace, self._visited, self._guards
@@ -110,6 +116,9 @@ class Reachable:
         return None
 
     def _visit(self, value: Any, origin: _Origin) -> None:
+        if (target := tables.unproxied(value)) is not value:
+            self._pending.append((target, origin._replace(uses=max(origin.uses, Uses.BY_NAME))))
+            return
         if isinstance(value, trees.VALUE_TYPES) or value is MISSING:
             return
         if id(value) in self._trace.returned and origin.uses is Uses.TRACED:
@@ -127,8 +136,13 @@ class Reachable:
         if isinstance(value, _CONTAINERS) or isinstance(value, ModuleType):
             return
         self._pending += [(each, origin._replace(uses=uses)) for each, uses in code_in(value)]
+        for table, key in tables.hidden_places(value):
+            self._depend([table], key, origin._replace(uses=max(origin.uses, Uses.BY_NAME)), True)
         if isinstance(value, FunctionType):
             self._visit_function(value, origin)
+        elif isinstance(value, type) and is_traced(value.__module__):  # For short-lived instances.
+            for name in (tables.class_data(value) & self._attributes) - _STRUCTURE:
+                self._follow(value, (name,), origin._replace(name=value.__name__))
         elif not isinstance(value, (Tensor, type)) and not attachment.is_ours(value):
             for name in self._unseen_attributes(value, origin.uses):
                 self._follow(
@@ -142,7 +156,8 @@ class Reachable:
         if isinstance(value, te.MODULE_TYPES):  # These rewrite theirs as they run.
             return []
         if uses is Uses.BY_NAME:
-            return list((own.keys() & self._attributes) - _STRUCTURE)
+            shared = () if isinstance(value, nn.Module) else tables.class_data(type(value))
+            return list(({*own, *shared} & self._attributes) - _STRUCTURE)
         return list(own.keys() - _STRUCTURE) if uses is Uses.UNSEEN else []
 
     def _visit_function(self, function: FunctionType, origin: _Origin) -> None:
@@ -209,10 +224,19 @@ class Reachable:
             else:
                 self._note_effect(effects.of_using(vars(builtins).get(name)), origin)
 
+    def _follow_imports(self, line: bytecode.Line, variables: dict[str, Any], site: Site) -> None:
+        for relative, names in line.imports:
+            with contextlib.suppress(ImportError, KeyError):  # The import has failed too.
+                name = importlib.util.resolve_name(relative, variables.get("__package__"))
+                for each in {name, name.partition(".")[0]}:
+                    self._pending.append((sys.modules[each], _Origin(each, site)))
+                for each in names:
+                    self._follow(sys.modules[name], (each,), _Origin(name, site))
+
     def _follow(self, value: Any, path: Path, origin: _Origin) -> None:
         """Make a dependency of each step of a path from a value, and of the whole of its end."""
         for index, step in enumerate(path, 1):
-            if isinstance(value, trees.VALUE_TYPES) or value is MISSING:
+            if isinstance(value := tables.unproxied(value), trees.VALUE_TYPES) or value is MISSING:
                 return
             is_end, owner = _is_end(path[index:]), value
             if isinstance(step, Item) and isinstance(owner, dict) and step.key in owner:
@@ -221,6 +245,9 @@ class Reachable:
                 continue
             self._note_effect(effects.of_using(owner) or effects.of_calling(owner, step), origin)
             self._depend_on_contents(owner, origin)
+            if step in _WHOLE_STATE:
+                self._follow_every_attribute(owner, origin)
+                return
             if isinstance(step, str):
                 origin = origin._replace(name=f"{origin.name}.{step}")
                 value = self._attribute(owner, step, origin, is_end)
@@ -228,8 +255,20 @@ class Reachable:
                 origin, value = origin._replace(name=f"{origin.name}[{step.key}]"), owner[step.key]
             else:
                 return
-        self._note_effect(effects.of_using(value), origin)
+        self._note_effect(effects.of_using(tables.unproxied(value)), origin)
         self._depend_on_contents(value, origin)
+
+    def _follow_every_attribute(self, owner: Any, origin: _Origin) -> None:
+        if isinstance(owner, (Tensor, *te.MODULE_TYPES)) or not is_traced(_home_of(owner)):
+            return
+        kind = owner if isinstance(owner, type) else type(owner)
+        names = tables.class_data(kind) | {*getattr(kind, "__slots__", ())}
+        if isinstance(owner, (nn.Module, ModuleType)):
+            names.update(name for name in vars(owner) if not name.startswith("__"))
+        elif not isinstance(owner, type):
+            names.add("__dict__")
+        for name in names - _STRUCTURE:
+            self._follow(owner, (name,), origin._replace(uses=max(origin.uses, Uses.BY_NAME)))
 
     def _attribute(self, owner: Any, name: str, origin: _Origin, is_end: bool) -> Any:
         if name == "__dict__":
@@ -245,8 +284,7 @@ class Reachable:
         order = tables.lookup_order(owner, name)
         found = tables.lookup(order[-1], name) if order else MISSING
         if isinstance(owner, (ModuleType, type)):
-            home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
-            if not is_traced(home) or name.startswith("__"):
+            if not is_traced(_home_of(owner)) or name.startswith("__"):
                 return found
             if hasattr(type(found), "__get__") and not isinstance(found, FunctionType):
                 return getattr(owner, name, MISSING)
@@ -322,6 +360,12 @@ class Reachable:
     def _first_use(self, code: CodeType, name: str) -> Site | None:
         lines = bytecode.lines_of(code).items()
         return next(((code, n) for n, line in lines if n and name in dict(line.locals)), None)
+
+
+def _home_of(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return (value if isinstance(value, type) else type(value)).__module__
 
 
 def _is_end(rest: Path) -> bool:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import itertools
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from types import MemberDescriptorType
+from contextvars import ContextVar
+from types import MappingProxyType, MemberDescriptorType
 from typing import Any
 
 from .._core.attributes import MISSING
+
+_CACHED: type = type(functools.cache(id))
+_MOST_CACHED = 64
 
 
 class Slots(MutableMapping[str, Any]):
@@ -37,6 +45,44 @@ class Slots(MutableMapping[str, Any]):
         return 0
 
 
+class _Answer(Slots):
+    """What a function returns, under any key."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self._owner()
+
+
+def hidden_places(value: Any) -> Iterator[tuple[Mapping[Any, Any], Any]]:
+    """Yield a table and a key for all that one of Python's own holders keeps out of sight."""
+    if isinstance(value, functools.partial):
+        yield from zip(itertools.repeat(Slots(value)), ("args", "keywords"))
+    elif isinstance(value, weakref.ref):
+        yield _Answer(value), "value"
+    elif isinstance(value, ContextVar):
+        yield _Answer(functools.partial(value.get, None)), "value"
+    elif isinstance(value, (MappingProxyType, _CACHED)):
+        for part in gc.get_referents(value):
+            if type(value) is _CACHED and type(part) is dict:
+                keys = () if part is vars(value) else itertools.islice(part, _MOST_CACHED)
+                yield from zip(itertools.repeat(part), keys)
+            elif not callable(part):
+                yield {"value": part}, "value"
+
+
+def unproxied(value: Any) -> Any:
+    try:
+        return value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value
+    except ReferenceError:
+        return MISSING
+
+
+def class_data(kind: type) -> set[str]:
+    """Return the names of a class's attributes that are neither methods nor properties."""
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    data = (name for name, each in members if not (callable(each) or hasattr(each, "__get__")))
+    return {name for name in data if not name.startswith("__")}
+
+
 def lookup(table: Mapping[Any, Any], key: Any) -> Any:
     """A subclass of dict may well have a ``get`` of another kind."""
     return table[key] if key in table else MISSING
@@ -44,10 +90,10 @@ def lookup(table: Mapping[Any, Any], key: Any) -> Any:
 
 def own_attributes(owner: Any) -> Mapping[str, Any]:
     """Return an object's ``__dict__``, without running any code of its class."""
+    if isinstance(owner, (type, threading.local)):
+        return vars(owner)
     try:
-        return (
-            vars(owner) if isinstance(owner, type) else object.__getattribute__(owner, "__dict__")
-        )
+        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
 
@@ -77,7 +123,7 @@ def rewinder(
 def _rewind(values: list[tuple[Any, Any, Any]], copies: list[tuple[Any, Any]]) -> None:
     for table, key, value in values:
         if lookup(table, key) is not value:
-            with contextlib.suppress(TypeError):  # That of a class cannot be written.
+            with contextlib.suppress(TypeError, AttributeError):  # Some cannot be written.
                 if value is MISSING:
                     del table[key]
                 else:
