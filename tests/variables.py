@@ -102,6 +102,11 @@ def variables():
         "returned": (lambda: (lambda: box)().plain, setter(box, "plain")),
         "computed name": (lambda: getattr(box, f"p{name[1:]}"), setter(box, "plain")),
         "added name": (lambda: getattr(layer, "pl" + name[2:], "x"), setter(layer, "plain")),
+        "joined name": (
+            lambda: next(getattr(box, f"pl{end}") for end in ["ain"]),
+            setter(box, "plain"),
+        ),
+        "names": (lambda: sum([getattr(box, n) for n in ("step", "plain")]), setter(box, "plain")),
         "attrgetter": (lambda: operator.attrgetter("plain")(box), setter(box, "plain")),
         "import from": (imported, setter(sys.modules[__name__], "WEIGHT")),
         "import": (imported_whole, setter(sys.modules[__name__], "WEIGHT")),

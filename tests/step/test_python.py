@@ -68,7 +68,7 @@ def test_the_settings_modes_and_hooks_of_modules_are_guarded():
 def test_what_it_does_not_use_may_change_and_states_may_alternate():
     def program(wrap):
         box, history = Settings(), []
-        step, model = weighted(wrap, lambda: box.plain)
+        step, model = weighted(wrap, lambda end="ain": box.plain * getattr(box, f"pl{end}"))
         for index in range(40):
             box.step, box.plain = index, [1.0, 0.5][index % 2]
             history.append(loss := step(randn()))

@@ -9,6 +9,8 @@ from typing import Any
 
 #: The attribute through which a layer calls ``torch.utils.checkpoint``.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+#: The name of the context variable behind `being_collected`.
+COLLECTOR = "output_collector"
 _IS_CAPTURING = "is_cuda_stream_capturing"
 
 

@@ -33,7 +33,8 @@ class Place(NamedTuple):
     module: nn.Module
     #: None for the random number generators on the host.
     name: str | None
-    is_attribute: bool = True
+    #: For a variable, a function that names it. Another's variable may have the same name.
+    function: FunctionType | None = None
 
 
 class Survey:
@@ -88,10 +89,11 @@ class Survey:
             functions = [value for value in own.values() if isinstance(value, FunctionType)]
             functions += _methods(type(module)) if type(module) not in classes else ()
             classes.add(type(module))
-            for name, value in itertools.chain(*map(_variables, functions)):
-                own[name] = value
-                yield Place(module, name, False), self._digest(value, tensors=True)
             values += own.values()
+            for function in functions:
+                for name, value in _variables(function):
+                    values.append(value)
+                    yield Place(module, name, function), self._digest(value, tensors=True)
         positions = map(generators.position, generators.on_the_host(values))
         yield Place(self._module, None), tuple(positions)
 

@@ -15,12 +15,21 @@ _GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _TRANSPARENT = ("EXTENDED_ARG", "COPY", "DUP_TOP", "DUP_TOP_TWO", "NOP")
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
-_NAMES = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _RETURNS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 
 
 #: In a path: each attribute that the object has.
 EVERY = "*"
+
+
+class Local(NamedTuple):
+    """The value of a local variable."""
+
+    name: str
+
+
+#: The pieces of an attribute's name, or None if it may be any.
+Name = tuple[str | Local, ...] | None
 
 
 class Import(NamedTuple):
@@ -53,10 +62,8 @@ class Line:
     #: The strings that it may use as keys of something that no path leads to.
     keys: set[str] = field(default_factory=set)
     imports: list[Import] = field(default_factory=list)
-    #: Whether it reaches attributes with ``getattr`` or the like, and whether it may reach some
-    #: whose names are not among its strings and variables.
-    reflects: bool = False
-    reaches_any: bool = False
+    #: The attributes that it reaches with ``getattr`` or the like.
+    reflects: list[Name] = field(default_factory=list)
 
 
 @functools.lru_cache(4096)
@@ -67,20 +74,17 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
     for index, each in enumerate(instructions):
         line, name, value = lines[numbers.get(each.offset)], each.opname, each.argval
         if name in (*_GLOBALS, *_ATTRIBUTES) and value in ("vars", "attrgetter"):
-            line.reflects = line.reaches_any = True
+            line.reflects.append(None)
         if name == "IMPORT_NAME":
             level, names = (earlier.argval for earlier in instructions[index - 2 : index])
             line.imports.append(Import("." * level + value, names or ()))
         elif name == "MATCH_CLASS":  # The subject is on the line before the first case.
             before_it = (lines[numbers.get(i.offset)] for i in reversed(instructions[:index]))
-            subject = next((other for other in before_it if other is not line), line)
-            subject.reflects = subject.reaches_any = True
+            next((other for other in before_it if other is not line), line).reflects.append(None)
         elif name in _GLOBALS:
             if value in _BY_NAME:
-                given = _second_argument(instructions[index + 1 :])
-                is_plain = given is not None and given.opname.startswith(_NAMES)
-                line.reflects = True
-                line.reaches_any |= not (is_plain and lines[numbers.get(given.offset)] is line)  # type: ignore[union-attr]
+                rest = [later for later in instructions[index + 1 :] if later.opname != "PUSH_NULL"]
+                lines[numbers.get(rest[0].offset)].reflects.append(_second_argument(rest))
             line.globals.append((value, _path(instructions, index) if "LOAD" in name else ()))
         elif "LOAD_FAST" in name or name.endswith("_DEREF"):
             *others, last = value if isinstance(value, tuple) else (value,)
@@ -119,18 +123,26 @@ def _path(instructions: Sequence[dis.Instruction], index: int) -> Path:
     return tuple(path)
 
 
-def _second_argument(instructions: Sequence[dis.Instruction]) -> dis.Instruction | None:
-    """Return the instruction that completes the second argument of the call that these begin."""
-    depth, last = 0, None
+def _second_argument(instructions: Sequence[dis.Instruction]) -> Name:
+    """Work out the second argument of the call that these begin, if it only joins strings."""
+    stack: list[Name] = []
     for each in instructions:
+        name, value = each.opname, each.argval
         if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
-            return None
-        was, depth = depth, depth + dis.stack_effect(each.opcode, each.arg)
-        if depth <= 0:
             break
-        if depth == 2 or was < 2 < depth:
-            last = each
-    return last
+        if (depth := len(stack) + dis.stack_effect(each.opcode, each.arg)) <= 0:
+            return stack[1] if len(stack) > 1 else None
+        if name == "LOAD_CONST" and isinstance(value, str):
+            stack.append((value,))
+        elif name.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            stack += [(Local(v),) for v in (value if isinstance(value, tuple) else (value,))]
+        elif name in ("BUILD_STRING", "BINARY_ADD") or (name, each.argrepr) == ("BINARY_OP", "+"):
+            parts = stack[depth - 1 :]
+            stack[depth - 1 :] = [None if None in parts else sum(filter(None, parts), ())]
+        elif not (name in ("FORMAT_SIMPLE", "FORMAT_VALUE") and not each.arg):
+            kept = stack[: depth - 1]
+            stack = [*kept, *[None] * (depth - len(kept))]
+    return None
 
 
 def _is_a_variable(instruction: dis.Instruction) -> bool:

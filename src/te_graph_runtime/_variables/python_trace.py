@@ -98,6 +98,10 @@ class PythonTrace:
         def on_event(frame: FrameType, event: str, argument: Any) -> Any:
             if event == "return":
                 self.returned.add(id(argument))
+                if (
+                    line := lines.get(frame.f_lineno)
+                ) and line.reflects:  # A generator's last item.
+                    self._note_reflection(line, frame, (code, frame.f_lineno))
             elif event == "line" and (line := lines.get(number := frame.f_lineno)):
                 if (site := sites.get(number)) is None:
                     site = sites[number] = code, number
@@ -113,11 +117,21 @@ class PythonTrace:
         return on_event
 
     def _note_reflection(self, line: Line, frame: FrameType, site: Site) -> None:
-        """Take any string on the line for the attribute's name."""
-        roots = [(name, frame.f_locals.get(name), path) for name, path in line.locals]
+        """Take each attribute for one of each object on the line."""
+        variables = frame.f_locals
+        roots = [(name, variables.get(name), path) for name, path in line.locals]
         roots += [(name, frame.f_globals.get(name), path) for name, path in line.globals]
-        names = {value for _, value, path in roots if isinstance(value, str) and not path}
-        names |= line.strings | ({bytecode.EVERY} if line.reaches_any else set())
-        for name, value, path in roots:
-            for attribute in names:
+        for attribute in filter(None, (_spelled(each, variables) for each in line.reflects)):
+            for name, value, path in roots:
                 self.uses[id(value)].setdefault((*path, attribute), (name, site))
+
+
+def _spelled(name: bytecode.Name, variables: dict[str, Any]) -> str | None:
+    """A comprehension's line begins before its variable is set, and again after each item."""
+    if name is None:
+        return bytecode.EVERY
+    pieces = [each if isinstance(each, str) else variables.get(each.name) for each in name]
+    if any(piece is None for piece in pieces):
+        return None
+    is_plain = all(type(piece) in (str, int) for piece in pieces)
+    return "".join(map(str, pieces)) if is_plain else bytecode.EVERY

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any
 
+from .._compat import transformers
 from .._core.attributes import MISSING
 
 _CACHED: type = type(functools.cache(id))
@@ -58,7 +59,7 @@ def hidden_places(value: Any) -> Iterator[tuple[Mapping[Any, Any], Any]]:
         yield from zip(itertools.repeat(Slots(value)), ("args", "keywords"))
     elif isinstance(value, weakref.ref):
         yield _Answer(value), "value"
-    elif isinstance(value, ContextVar):
+    elif isinstance(value, ContextVar) and value.name != transformers.COLLECTOR:
         yield _Answer(functools.partial(value.get, None)), "value"
     elif isinstance(value, (MappingProxyType, _CACHED)):
         for part in gc.get_referents(value):
