@@ -75,6 +75,12 @@ def variables():
     reference, proxy, view = weakref.ref(box), weakref.proxy(box), types.MappingProxyType(table)
     partial, layer.plain = functools.partial(dict, a=1.0), 1.0
 
+    class Patched:
+        def value(self):
+            return 1.0
+
+    patched = Patched()
+
     def setter(owner, key):
         return lambda value: setattr(owner, key, value)
 
@@ -107,6 +113,7 @@ def variables():
             setter(box, "plain"),
         ),
         "names": (lambda: sum([getattr(box, n) for n in ("step", "plain")]), setter(box, "plain")),
+        "method": (lambda: patched.value(), lambda new: setattr(Patched, "value", lambda _: new)),
         "attrgetter": (lambda: operator.attrgetter("plain")(box), setter(box, "plain")),
         "import from": (imported, setter(sys.modules[__name__], "WEIGHT")),
         "import": (imported_whole, setter(sys.modules[__name__], "WEIGHT")),

@@ -14,7 +14,7 @@ from te_graph_runtime import FallbackWarning, graph_layers, graph_model
 from te_graph_runtime._first_use import learner, recurrence
 from tests.support import DEVICE, WIDTH, close, randn
 from tests.training import Layer, Net, graph_count, graphed_units, one_call, train, trained
-from tests.variables import variables
+from tests.variables import Settings, variables
 
 
 def test_the_third_call_replays_and_warm_up_is_no_fallback():
@@ -164,6 +164,51 @@ def test_a_changed_variable_gets_a_new_graph(where):
     handle, actual = run(functools.partial(graph_model, audit=False))
     close(actual, run(id)[1])
     assert handle.stats.replays >= 9
+
+
+def test_a_variable_that_only_a_backward_or_only_one_shape_reads():
+    first, second, third = Settings(), Settings(), Settings()
+
+    class Reading(Layer):
+        def forward(self, x):
+            (y := super().forward(x)).register_hook(lambda grad: grad * third.plain)
+            return y * (first if len(x) == 4 else second).plain
+
+    def loss_of(model, step):
+        second.plain, third.plain = 1 + (step > 9), 1 + (step > 19)
+        return model(randn(4 + step % 2, WIDTH)).mean()
+
+    assert trained(Reading(), loss_of, 30, audit=False).stats.replays >= 12
+
+
+def test_a_capture_undoes_what_a_helper_of_the_forward_does():
+    collected = []
+
+    def collect(y):
+        collected.append(y.square().mean())
+        return y
+
+    class Collecting(Layer):
+        def forward(self, x):
+            return collect(super().forward(x))
+
+    def loss_of(model, step):
+        collected.clear()
+        return one_call(model, step) + sum(collected)
+
+    with pytest.warns(FallbackWarning, match="changes `collected` at"):
+        assert graphed_units(trained(Net(Collecting()), loss_of, 20)) == ["stack", "last"]
+
+
+def test_state_on_the_module_is_no_changed_variable():
+    class Keeping(Layer):
+        def forward(self, x):
+            self.box.last, self.table["last"] = (y := super().forward(x)).detach(), x.detach() + 1
+            return y * self.box.plain
+
+    model = Keeping()
+    model.box, model.table = Settings(), {}
+    assert graphed_units(trained(model)) == [""]
 
 
 def test_another_shape_on_a_known_path_is_explored_only_once():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -52,6 +53,8 @@ class CapturePlan:
     pools: int = 1
     #: The paths of earlier captures of the module that have proved right.
     precedents: Collection[Hashable] = ()
+    #: Gives a context around each captured pass.
+    watching: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     @property
     def picks_inputs(self) -> bool:

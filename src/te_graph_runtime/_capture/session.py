@@ -136,7 +136,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         try:
             with self._running(step, f"{step.kind} capture"):
                 capture = cuda.capturing(graph, pool.handle, self.stream, mode, generators)
-                with brancher.watching(capture):
+                with brancher.watching(capture), self.plan.watching():
                     yield
         finally:
             if cuda.was_aborted(graph):

@@ -13,6 +13,7 @@ from .._adapters import fsdp
 from .._compat import cuda, distributed, modes, te, torch_private
 from .._core import fp8_state, trees
 from .._dispatch import attach
+from .._dispatch.graphed_callable import GraphedCallable
 from .._frontends.callables import Frontend
 from .._graphs.records import CapturedLayer
 from .._graphs.shared_buffers import SharedBuffers
@@ -31,14 +32,15 @@ class CallCapturer:
 
     def capture(
         self,
-        module: nn.Module,
-        forward: Callable[..., Any],
+        unit: GraphedCallable,
         call: tuple[Sequence[Any], dict[str, Any]],
         pool: UnitPool,
         precedents: Collection[Hashable],
+        watching: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> CapturedLayer:
-        """Capture `forward` in the module's place, under the settings that are in force now."""
-        frontend = _Receiver()
+        """Capture a call under the settings that are in force now."""
+        module, forward, frontend = unit.module, unit.captured, _Receiver()
+        frontend.watching = watching
         frontend.shared_buffers, frontend.pools = pool.buffers, self._count_pools()
         frontend.is_forward_only = not needs_backward()
         if torch_private.in_function_forward():  # Its graph must suit both grad modes.

@@ -70,7 +70,7 @@ class Learner:
     def __init__(self, unit: GraphedCallable, shared: Shared, variants: Variants) -> None:
         self._unit, self._module, self._shared = unit, unit.module, shared
         self.variants = variants
-        self._variables = VariableWatch(unit.module, unit.name)
+        self._variables = VariableWatch(unit.module, unit.name, unit.original)
         self.calls = 0
         #: By cause, the latest reason for which a call of the unit was not graphed whole.
         self.reasons: dict[Cause, Mismatch] = {}
@@ -113,7 +113,7 @@ class Learner:
             self._report(changing, "Only its parts are graphed")
             return Route(blocker=changing)
         if not kind.recurs:
-            return Route(Cause.WARMUP)
+            return Route(Cause.WARMUP, context=self._variables.warming_up())
         if not self._recurrence.can_afford_a_capture(self.calls, self._unit.stats.replays):
             if mismatch is not None and mismatch.cause is Cause.ORDER:
                 self.reasons[Cause.ORDER] = _AWAITED
@@ -221,12 +221,11 @@ class Learner:
         start = time.perf_counter()
         failure: tuple[object, Mismatch] | None = None
         try:
-            forward = self._variables.traced(self._unit.captured)
-            precedents = self.variants.precedents()
-            record = shared.capturer.capture(
-                self._module, forward, call.arguments, pool, precedents
-            )
-            record.module_guard.of_variables = self._variables.guard(self._unit.original)
+            with self._variables.capturing() as trace:
+                record = shared.capturer.capture(
+                    self._unit, call.arguments, pool, self.variants.precedents(), trace.watching
+                )
+            record.module_guard.of_variables = self._variables.guards[record.training].mismatch
         except torch.OutOfMemoryError:
             failure = self._module, _NO_MEMORY
         except Exception as error:

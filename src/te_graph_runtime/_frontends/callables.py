@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -32,6 +33,7 @@ class Frontend:
     #: How many pools the handle is likely to have. They share the memory that branches may take.
     pools = 1
     precedents: Collection[Hashable] = ()
+    watching: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     advice = FOR_SAMPLES
     _reporter: Reporter | None = None
     staging: Mapping[nn.Module, ParameterStaging] = {}

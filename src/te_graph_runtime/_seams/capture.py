@@ -92,6 +92,7 @@ class Capture:
             shared_buffers=self.frontend.shared_buffers,
             pools=self.frontend.pools,
             precedents=self.frontend.precedents,
+            watching=self.frontend.watching,
         )
         self._session = self.cleanup.enter_context(CaptureSession(plan, self.isolation))
         self._layers = sorted({step.entry: step.layer for step in steps}.items())

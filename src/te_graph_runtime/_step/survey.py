@@ -18,7 +18,7 @@ from .._core.log import logger
 from .._dispatch.graphed_callable import bypassed
 from .._graphs.rng import Plan, RewindObserver
 from .._tracing import generators
-from .._variables.guard import VariableGuard
+from .._variables.guard import StepGuard
 from .._variables.python_trace import PythonTrace, at
 from .._variables.reachable import Reachable
 from ..errors import Cause, Mismatch
@@ -57,7 +57,7 @@ def tracing(
 class Survey:
     """What is known of the calls of one kind in one state of their variables."""
 
-    guard: VariableGuard
+    guard: StepGuard
 
     def __init__(self, function: Callable[..., Any], optimizers: Collection[Any]) -> None:
         self._function, self.optimizers = function, list(optimizers)
@@ -76,10 +76,10 @@ class Survey:
         self.compiled, self.is_cut_short = trace.compiled, trace.is_cut_short
         objects = {path: call.leaves[path] for path in call.constants}
         try:
-            self.guard = VariableGuard(Reachable(trace, {"the step": self._function, **objects}))
+            self.guard = StepGuard(Reachable(trace, {"the step": self._function, **objects}))
         except Exception as error:  # From an object's own code. The step's result must not be lost.
             logger.debug("A step's variables cannot be read.", exc_info=True)
-            self.guard = VariableGuard(Reachable(PythonTrace(), {}))
+            self.guard = StepGuard(Reachable(PythonTrace(), {}))
             self.blocker = Mismatch(Cause.UNCAPTURABLE, f"its variables cannot be read ({error!r})")
         self.reachable = reachable = self.guard.reachable
         self.found = [each for each in reachable.objects.values() if isinstance(each, Optimizer)]

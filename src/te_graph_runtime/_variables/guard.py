@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._guards.module_snapshot import Snapshot, difference_of
 from .._guards.tensor_guard import TensorGuard
 from ..errors import Cause, Mismatch
 from . import tables
-from .python_trace import Site, at
+from .python_trace import at
 from .reachable import Reachable
 
 _HOOKS = Mismatch(Cause.HOOK, "a hook was added or removed")
@@ -22,36 +23,25 @@ _FROZEN = Mismatch(Cause.MODE, "a parameter was frozen")
 
 
 class VariableGuard:
-    """Guards the variables, modules, tensors and hooks that a walk has found."""
+    """Guards some of the variables that a walk has found."""
 
-    def __init__(self, reachable: Reachable) -> None:
-        self.reachable = reachable
-        self._guards = [_guard(reachable, [*reachable.in_variables, *self._of_quantization()])]
-        self._guards.append(ModuleGuard(Snapshot(reachable.in_modules, set())))
-        self.storages = memory.storages_of(reachable.tensors.values())
-        self._registered, self._hooks = torch_private.hooks_registered(), self._hook_numbers()
-        self._in_use = [(table, len(table)) for table in self._hook_tables() if table]
+    def __init__(self, reachable: Reachable, variables: list[Dependency]) -> None:
+        self._sites = reachable.sites
+        # Globals change on every step. Reports of that would make every guard read all its dicts.
+        busy = {id(table) for each in variables for table in each.tables} | {*reachable.containers}
+        self._guards = [ModuleGuard(Snapshot(variables, busy))]
 
     def mismatch(self) -> Mismatch | None:
         for guard in self._guards:
             if (found := guard.mismatch()) is not None:
-                return _located(found, self.reachable.sites)
-            if guard.has_frozen():
-                return _FROZEN
-        if self._registered != (registered := torch_private.hooks_registered()):
-            if self._hook_numbers() != self._hooks:
-                return _HOOKS
-            self._registered = registered
-        for table, size in self._in_use:
-            if len(table) != size:
-                return _HOOKS
+                return Mismatch(found.cause, functools.partial(self._located, found))
         return None
 
     def first_change(self) -> str:
         """Name the first variable that has changed, with the line that uses it."""
         for each in self._dependencies():
             if difference_of(each):
-                return f"`{each.name}`{at(self.reachable.sites.get(each.name))}"
+                return f"`{each.name}`{at(self._sites.get(each.name))}"
         return "its hooks, or which parameters are frozen"
 
     def rewinder(self) -> Callable[[], None]:
@@ -65,6 +55,37 @@ class VariableGuard:
     def _dependencies(self) -> Iterator[Dependency]:
         for guard in self._guards:
             yield from guard.snapshot.dependencies
+
+    def _located(self, mismatch: Mismatch) -> str:
+        name = str(mismatch).split("`")[1:2]
+        site = at(self._sites.get(name[0])) if name else ""
+        return f"{mismatch} (it is used{site})" if site else str(mismatch)
+
+
+class StepGuard(VariableGuard):
+    """Guards all variables, and the modules, tensors and hooks too."""
+
+    def __init__(self, reachable: Reachable) -> None:
+        self.reachable = reachable
+        super().__init__(reachable, [*reachable.in_variables, *self._of_quantization()])
+        self._guards.append(ModuleGuard(Snapshot(reachable.in_modules, set())))
+        self.storages = memory.storages_of(reachable.tensors.values())
+        self._registered, self._hooks = torch_private.hooks_registered(), self._hook_numbers()
+        self._in_use = [(table, len(table)) for table in self._hook_tables() if table]
+
+    def mismatch(self) -> Mismatch | None:
+        if found := super().mismatch():
+            return found
+        if any(map(ModuleGuard.has_frozen, self._guards)):
+            return _FROZEN
+        if self._registered != (registered := torch_private.hooks_registered()):
+            if self._hook_numbers() != self._hooks:
+                return _HOOKS
+            self._registered = registered
+        for table, size in self._in_use:
+            if len(table) != size:
+                return _HOOKS
+        return None
 
     def _of_quantization(self) -> Iterator[Dependency]:
         """TE updates the scales of all modules in the process at once."""
@@ -82,24 +103,3 @@ class VariableGuard:
 
     def _hook_numbers(self) -> list[int]:
         return [number for table in self._hook_tables() for number in table]
-
-
-def guard_of_variables(reachable: Reachable) -> Callable[[], Mismatch | None]:
-    """Return a check that leaves out the modules' own attributes."""
-    guard, sites = _guard(reachable, reachable.in_variables), reachable.sites
-    return lambda: (found := guard.mismatch()) and _located(found, sites)
-
-
-def _guard(reachable: Reachable, variables: list[Dependency]) -> ModuleGuard:
-    # Globals change on every step. Reports of that would make every guard read all its dicts.
-    busy = {id(table) for each in variables for table in each.tables} | {*reachable.containers}
-    return ModuleGuard(Snapshot(variables, busy))
-
-
-def _located(mismatch: Mismatch, sites: Mapping[str, Site | None]) -> Mismatch:
-    def words() -> str:
-        name = str(mismatch).split("`")[1:2]
-        site = at(sites.get(name[0])) if name else ""
-        return f"{mismatch} (it is used{site})" if site else str(mismatch)
-
-    return Mismatch(mismatch.cause, words)

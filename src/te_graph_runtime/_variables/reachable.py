@@ -85,6 +85,7 @@ class Reachable:
         self._places: set[tuple[int, Any, bool]] = set()
         self._visited: set[tuple[int, Uses]] = set()
         self._module_tables: set[int] = set()
+        self._methods: set[tuple[type, str]] = set()
         self._guards: dict[int, TensorGuard] = {}
         self._pending: list[tuple[Any, _Origin]] = []
         lines = [bytecode.lines_of(code)[number] for code, number in trace.sites]
@@ -207,6 +208,7 @@ class Reachable:
                     Dependency((own,), registry, expected, cause, f"{name}.{registry}")
                 )
         self._pending += [(each, origin) for each in torch_private.registries(module)[0].values()]
+        self._depend_on_method(type(module), "forward")
         for key in ("training", "forward"):
             self._depend([own], key, _Origin(f"{name}.{key}", None), True)
         for table in torch_private.hook_tables(module):
@@ -291,8 +293,16 @@ class Reachable:
         elif name not in tables.own_attributes(owner):
             if isinstance(owner, Tensor) or hasattr(type(found), "__get__"):  # Such as a method.
                 self._pending.append((found, origin))
+                self._depend_on_method(type(owner), name)
                 return MISSING
         return MISSING if name in _STRUCTURE else self._depend(order, name, origin, is_end)
+
+    def _depend_on_method(self, kind: type, name: str) -> None:
+        if (kind, name) not in self._methods and is_traced(kind.__module__):
+            self._methods.add((kind, name))
+            order = tables.lookup_order(kind, name)
+            if isinstance(tables.lookup(order[-1], name), FunctionType):
+                self._depend(order, name, _Origin(f"{kind.__name__}.{name}", None), True)
 
     def _depend(
         self, order: Sequence[Mapping[Any, Any]], key: Any, origin: _Origin, is_end: bool
