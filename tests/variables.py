@@ -114,6 +114,11 @@ def variables():
         ),
         "names": (lambda: sum([getattr(box, n) for n in ("step", "plain")]), setter(box, "plain")),
         "method": (lambda: patched.value(), lambda new: setattr(Patched, "value", lambda _: new)),
+        "temporary": (
+            lambda: (lambda t: t.box.plain)(types.SimpleNamespace(box=box)),
+            setter(box, "plain"),
+        ),
+        "picked": (lambda: [box, space][len(name) - 5].plain, setter(box, "plain")),
         "attrgetter": (lambda: operator.attrgetter("plain")(box), setter(box, "plain")),
         "import from": (imported, setter(sys.modules[__name__], "WEIGHT")),
         "import": (imported_whole, setter(sys.modules[__name__], "WEIGHT")),

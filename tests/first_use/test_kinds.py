@@ -200,6 +200,21 @@ def test_a_capture_undoes_what_a_helper_of_the_forward_does():
         assert graphed_units(trained(Net(Collecting()), loss_of, 20)) == ["stack", "last"]
 
 
+@pytest.mark.no_replay
+def test_a_capture_leaves_a_classs_counter_and_a_small_cache_as_they_were():
+    table = functools.lru_cache(2)(lambda rows: torch.ones(rows, 1, device=DEVICE))
+
+    class Counting(Layer):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            return super().forward(x) + table(len(x))
+
+    trained(Counting(), lambda m, step: m(randn(3 + step % 3, WIDTH)).mean(), on_fallback="silent")
+    assert Counting.calls == 24
+
+
 def test_state_on_the_module_is_no_changed_variable():
     class Keeping(Layer):
         def forward(self, x):

@@ -12,7 +12,8 @@ those uses. Each place on the way becomes a dependency::
 
 Where a line cannot be followed, more is guarded and not less. A container that is used other than
 with a constant key is guarded whole. An object that came out of one, or out of a call, has each
-attribute guarded whose name is on any line. Compiled code shows no lines, so all that its functions
+attribute guarded whose name is on any line. One that a temporary may have held has those guarded
+that were used through any temporary. Compiled code shows no lines, so all that its functions
 name is guarded, and all attributes of its modules.
 """
 
@@ -54,6 +55,7 @@ MOST_ITEMS, MOST_BYTES = 4096, 1 << 20
 _CONTAINERS = (dict, list, tuple, deque)
 #: Through these, code that is not traced copies or dumps an object.
 _WHOLE_STATE = (bytecode.EVERY, "__reduce_ex__", "__pydantic_serializer__")
+_NO_RECORDS = (*_CONTAINERS, *trees.VALUE_TYPES, Tensor, FunctionType, ModuleType, type)
 _STRUCTURE = {*torch_private.MODULE_BOOKKEEPING, *torch_private.REGISTRIES, attachment.ATTACHMENT}
 
 
@@ -88,6 +90,9 @@ class Reachable:
         self._methods: set[tuple[type, str]] = set()
         self._guards: dict[int, TensorGuard] = {}
         self._pending: list[tuple[Any, _Origin]] = []
+        #: The objects that were used as a whole, so that a temporary may have held them.
+        self._ends: dict[int, Any] = {}
+        self._handed_on: list[tuple[Any, _Origin]] = []
         lines = [bytecode.lines_of(code)[number] for code, number in trace.sites]
         self._attributes = {name for line in lines for name in line.attributes | line.strings}
         self._keys = {key for line in lines for key in line.keys}
@@ -99,8 +104,13 @@ class Reachable:
         for (site, variables), line in zip(trace.sites.items(), lines, strict=True):
             self._follow_globals(line, variables, site, Uses.TRACED)
             self._follow_imports(line, variables, site)
-        while self._pending:
-            self._visit(*self._pending.pop())
+        self._walk()
+        strays = self._stray_attributes(lines)
+        while self._handed_on:
+            value, origin = self._handed_on.pop()
+            for name in strays.intersection(self._unseen_attributes(value, Uses.BY_NAME)):
+                self._follow(value, (name,), origin._replace(uses=Uses.BY_NAME))
+            self._walk()
         del self._trace, self._visited, self._guards
 
     def has_used(self, table: Any, key: Any) -> bool:
@@ -115,6 +125,18 @@ class Reachable:
             if any(re.match(pattern, name) for name in (*line.attributes, *dict(line.globals))):
                 return code, number
         return None
+
+    def _walk(self) -> None:
+        while self._pending:
+            self._visit(*self._pending.pop())
+
+    def _stray_attributes(self, lines: Sequence[bytecode.Line]) -> set[Any]:
+        """Return the names that were used of something that came out of a temporary."""
+        names: set[Any] = set()
+        for line in lines:
+            names |= line.attributes.difference(*(p for _, p in (*line.globals, *line.locals)))
+        of_temporaries = (uses for key, uses in self._trace.uses.items() if key not in self.objects)
+        return names.union(*(path[1:] for uses in of_temporaries for path in uses))
 
     def _visit(self, value: Any, origin: _Origin) -> None:
         if (target := tables.unproxied(value)) is not value:
@@ -259,6 +281,9 @@ class Reachable:
                 return
         self._note_effect(effects.of_using(tables.unproxied(value)), origin)
         self._depend_on_contents(value, origin)
+        if id(value) not in self._ends and not isinstance(value, _NO_RECORDS):
+            self._ends[id(value)] = value
+            self._handed_on.append((value, origin))
 
     def _follow_every_attribute(self, owner: Any, origin: _Origin) -> None:
         if isinstance(owner, (Tensor, *te.MODULE_TYPES)) or not is_traced(_home_of(owner)):

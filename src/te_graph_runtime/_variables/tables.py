@@ -19,6 +19,8 @@ from .._core.attributes import MISSING
 
 _CACHED: type = type(functools.cache(id))
 _MOST_CACHED = 64
+#: By the identity of its table, which is read-only, each class that was looked into.
+_classes: MutableMapping[int, type] = weakref.WeakValueDictionary()
 
 
 class Slots(MutableMapping[str, Any]):
@@ -65,7 +67,7 @@ def hidden_places(value: Any) -> Iterator[tuple[Mapping[Any, Any], Any]]:
         for part in gc.get_referents(value):
             if type(value) is _CACHED and type(part) is dict:
                 keys = () if part is vars(value) else itertools.islice(part, _MOST_CACHED)
-                yield from zip(itertools.repeat(part), keys)
+                yield from zip(itertools.repeat(MappingProxyType(part)), keys)  # Never rewound.
             elif not callable(part):
                 yield {"value": part}, "value"
 
@@ -105,6 +107,7 @@ def lookup_order(owner: Any, name: str) -> list[Mapping[str, Any]]:
     if tables and name in tables[0]:
         return tables
     for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        _classes[_identity(vars(base))] = base
         if name in vars(base):
             is_slot = isinstance(vars(base)[name], MemberDescriptorType)
             return [Slots(owner)] if is_slot else [*tables, vars(base)]
@@ -125,6 +128,8 @@ def _rewind(values: list[tuple[Any, Any, Any]], copies: list[tuple[Any, Any]]) -
     for table, key, value in values:
         if lookup(table, key) is not value:
             with contextlib.suppress(TypeError, AttributeError):  # Some cannot be written.
+                kind = _classes.get(_identity(table)) if type(table) is MappingProxyType else None
+                table = table if kind is None else Slots(kind)
                 if value is MISSING:
                     del table[key]
                 else:
@@ -133,6 +138,10 @@ def _rewind(values: list[tuple[Any, Any, Any]], copies: list[tuple[Any, Any]]) -
         if _identities(container) != _identities(copy):
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(copy)
+
+
+def _identity(view: Mapping[Any, Any]) -> int:
+    return id(gc.get_referents(view)[0])
 
 
 def _identities(container: Any) -> list[int]:
