@@ -45,7 +45,7 @@ def main():
         after = trainer.evaluate()["eval_loss"]
 
     print(graphs)
-    assert after < before and bool(graphs.stats.replays) == has_gpu
+    assert after < before and bool(graphs.stats.replays) == has_gpu, (before, after)
     print(f"The loss on held-out text fell from {before:.2f} to {after:.2f}.")
     if not has_gpu:
         print("There is no CUDA device, so every call ran eagerly.")

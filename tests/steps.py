@@ -48,8 +48,11 @@ def same(actual, expected, tolerance=2e-4):
         assert list(actual) == list(expected)
         same(list(actual.values()), list(expected.values()), tolerance)
     elif isinstance(expected, (list, tuple)):
-        for pair in zip(actual, expected, strict=True):
-            same(*pair, tolerance)
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            try:
+                same(*pair, tolerance)
+            except AssertionError as error:
+                raise AssertionError(f"[{index}] {error}") from None
     elif isinstance(expected, (torch.Tensor, float)) or hasattr(expected, "ndim"):
         torch.testing.assert_close(
             actual, expected, rtol=tolerance, atol=tolerance / 10, equal_nan=True

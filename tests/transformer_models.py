@@ -48,9 +48,9 @@ def save_with_a_tokenizer(model, folder):
     transformers = pytest.importorskip("transformers")
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    words = Tokenizer(models.WordLevel({"?": 0, "def": 1, "self": 2, "return": 3}, "?"))
+    words = Tokenizer(models.WordLevel({"_": 0, "?": 1, "the": 2, "self": 3, "return": 4}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return folder

@@ -9,6 +9,8 @@ from torch import nn, optim
 
 from te_graph_runtime import FallbackWarning, describe, graph_layers, graph_step
 from te_graph_runtime._branches import brancher, scheduler
+from te_graph_runtime._compat import driver
+from te_graph_runtime._compat.driver import Edge
 from tests.steps import compared, losses, plain_step, state_of
 from tests.support import DEVICE, WIDTH, both, close, pair, randn, step
 from tests.training import train, trained
@@ -76,6 +78,18 @@ def test_auto_keeps_branches_only_if_they_gain(least_gain, monkeypatch):
     monkeypatch.setattr(brancher, "LEAST_GAIN", least_gain)
     (row,) = describe(compared(program, tolerance=0), file=io.StringIO())
     assert (row.branches > 1) == (least_gain < 0) and row.critical_path_seconds and row.gain
+
+
+@pytest.mark.gpu
+def test_a_rewired_graph_keeps_the_data_of_each_edge():
+    graph, x = torch.cuda.CUDAGraph(keep_graph=True), torch.zeros(1, device=DEVICE)
+    with torch.cuda.graph(graph):
+        x.add_(1).add_(1).add_(1)
+    first, second, third = driver.nodes(raw := graph.raw_cuda_graph())
+    programmatic = 1 | 1 << 16
+    driver.set_edges(raw, wanted := [Edge(first, second, programmatic), Edge(second, third)])
+    assert sorted(driver.edges(raw)) == sorted(wanted)
+    graph.replay()
 
 
 @pytest.mark.gpu

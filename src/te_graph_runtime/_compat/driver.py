@@ -101,11 +101,13 @@ def edges(graph: int) -> list[Edge]:
 
 
 def set_edges(graph: int, wanted: Sequence[Edge]) -> None:
-    """Replace all of a graph's edges, in this order."""
+    """Replace all of a graph's edges."""
     for action, changed in (("Remove", edges(graph)), ("Add", wanted)):
-        if changed:
-            columns = map(_array, zip(*changed, strict=True))
-            _call(f"cuGraph{action}Dependencies_v2", graph, *columns, len(changed))
+        # The driver gives all edges of one call the data of the first.
+        for data in sorted({edge.data for edge in changed}, reverse=True):
+            alike = [edge for edge in changed if edge.data == data]
+            columns = map(_array, zip(*alike, strict=True))
+            _call(f"cuGraph{action}Dependencies_v2", graph, *columns, len(alike))
 
 
 def node_type(node: int) -> int:

@@ -238,6 +238,8 @@ class Learner:
                 budget.measure(pool)
             is_memory = failure[1] is _NO_MEMORY
             return self._refuse(call.key, _NO_MEMORY) if is_memory else self._block(*failure)
+        if record.follows_a_precedent:
+            self._recurrence.refund()
         record = dataclasses.replace(record, name=self._unit.name)
         variant = self.variants.add(record, pool, call.key, survey.stopwatch.seconds)
         pool.last_used, variant.follows_an_audit = shared.calls, Cause.AUDIT in self.reasons

@@ -50,7 +50,7 @@ class Recurrence:
 
     def __init__(self) -> None:
         self._kinds: dict[Hashable, Kind] = {}
-        self._captures = 0
+        self._captures = 0.0
 
     def note(self, key: Hashable, call: int) -> Kind:
         """Count the unit's call number `call`, which is of this kind."""
@@ -69,6 +69,10 @@ class Recurrence:
         """Pay for a capture. If this kind needs another, it must recur anew."""
         self._captures += 1
         self.forget(key)
+
+    def refund(self) -> None:
+        """The last capture has followed a precedent, which costs half as much."""
+        self._captures -= 0.5
 
     def forget(self, key: Hashable) -> None:
         self._kinds.pop(key, None)

@@ -78,6 +78,8 @@ class StepCapture:
             self._prepare(call)
             static_call = call.with_tensors(self._inputs.tensors)
             versions = list(map(torch_private.version_of, self._inputs.tensors))
+            # To begin a capture, torch resets on our stream the seed that all graphs read.
+            torch.cuda.synchronize()
             try:
                 with self._diverting(), self._part, _noting_refusals() as refusals:
                     self._begin_part()
@@ -91,6 +93,8 @@ class StepCapture:
             except BaseException:
                 rewind()
                 raise
+            finally:
+                torch.cuda.synchronize()
         if survey.guard.mismatch() is not None:
             changed = survey.guard.first_change()
             rewind()
