@@ -238,7 +238,7 @@ class Learner:
                 budget.measure(pool)
             is_memory = failure[1] is _NO_MEMORY
             return self._refuse(call.key, _NO_MEMORY) if is_memory else self._block(*failure)
-        if record.follows_a_precedent:
+        if record.follows_a_precedent and all(each.key != call.key for each in self.variants):
             self._recurrence.refund()
         record = dataclasses.replace(record, name=self._unit.name)
         variant = self.variants.add(record, pool, call.key, survey.stopwatch.seconds)
