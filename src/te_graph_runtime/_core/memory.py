@@ -12,6 +12,9 @@ from torch import Tensor
 from .._compat import modes, storages, torch_private
 
 
+_data_ptr = Tensor.data_ptr  # A step's capture wraps it.
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Say whether a tensor is just strides over one storage."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
@@ -47,7 +50,7 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """Return the address of a plain tensor's first byte, and the address after its last."""
-    start = tensor.data_ptr()
+    start = _data_ptr(tensor)
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
