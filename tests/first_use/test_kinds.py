@@ -229,7 +229,8 @@ def test_state_on_the_module_is_no_changed_variable():
 def test_another_shape_on_a_known_path_is_explored_only_once():
     class Branching(Layer):
         def forward(self, x):
-            return super().forward(x).sin() if len(x) == 7 else super().forward(x)
+            y = nn.LeakyReLU()(super().forward(x))
+            return y.sin() if len(x) == 7 else y
 
     def loss_of(model, step):
         return model(randn(5 + step // 6, WIDTH)).mean()

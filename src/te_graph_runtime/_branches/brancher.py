@@ -25,7 +25,7 @@ from .trial import Trial
 
 #: With ``"auto"``: the numbers of branches that are tried, the part of the time that they must
 #: save, and the launch at which they are tried, so that a rare graph does not pay for a trial.
-AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.03, 16
+AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.005, 16
 #: The allocator would give a tensor's memory to the very next one, which would then have to wait
 #: for all its readers. So a capture holds on to the memory that was used last: this many bytes in
 #: one pool, and in all pools of a handle.

@@ -41,6 +41,7 @@ class TracedPass:
     @contextlib.contextmanager
     def running(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """Trace the block. Other modules than these are met when it first touches them."""
+        self._given = set(modules := list(modules))
         for module in modules:
             self._note(module)
         on_the_host = list(self._restorer.host_generators)
@@ -69,7 +70,8 @@ class TracedPass:
 
     def path(self) -> Hashable | None:
         """Return the functions and lines that it ran, unless it has left a change on the host."""
-        if self.changes or self.drew_on_the_host or any(self.reassigned.values()):
+        # It may build other modules for one call, such as a loss.
+        if self.changes or self.drew_on_the_host or any(map(self.reassigned.get, self._given)):
             return None
         return tuple((operator.name, operator.line) for operator in self.operators)
 
