@@ -17,7 +17,7 @@ def plot(results, styles, reference, path):
     """`styles` has the label and the colour of each contender that is drawn."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(max(9, 0.28 * len(results) * len(styles)), 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.9 / len(styles)
     for offset, (name, (label, colour)) in enumerate(styles.items()):
         rows = [(i, row) for i, row in enumerate(results.values()) if name in row]

@@ -36,7 +36,7 @@ STYLES = {
     "reduce-overhead": ("reduce-overhead", "#d9b38c"),
     "te": ("TE's function", "#76b900"),
     "serial": ("graph_step, no branches", "#6ea8dc"),
-    "auto": ("graph_step", "#1f5fa6"),
+    "4 branches": ("graph_step, 4 branches", "#1f5fa6"),
 }
 #: After this many calls, the trial of branches and the early audits are over.
 SETTLED = 40
