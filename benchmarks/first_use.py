@@ -3,6 +3,7 @@
 import argparse
 import functools
 import tempfile
+from statistics import median
 
 import torch
 import transformers
@@ -78,7 +79,7 @@ def compare_steps(name):
         times = timing.rounds(steps)
         reference, target = ("eager", LARGE_TARGET) if name == "large" else ("unit", STEP_TARGET)
         ratio = timing.ratio(times["ours"], times[reference])
-        figures = ", ".join(f"{who} {1e3 * min(each):.2f} ms" for who, each in times.items())
+        figures = ", ".join(f"{who} {1e3 * median(each):.2f} ms" for who, each in times.items())
         verdict = "" if ratio <= target else f"  MISSED {target}x"
         print(f"{name}: {figures}; {ratio:.2f}x {reference}{verdict}; {handle.stats}", flush=True)
 

@@ -101,15 +101,16 @@ FOR_STEPS: Advice = {
 
 @dataclass
 class Stats:
-    """Counts of what the calls of a graphed module did.
+    """Counts of what the calls of a graphed module or step did.
 
     Attributes
     ----------
     replays
-        The number of forward calls that replayed a graph.
+        The number of calls that replayed a graph.
     fallbacks
         A ``Counter`` of the calls that did not match the capture, by cause. For the causes, see
-        ``docs/correctness.md#when-a-call-does-not-match``.
+        ``docs/correctness.md#when-a-call-does-not-match``. `graph_step` also counts each capture
+        that leaves an optimizer eager.
     eager
         A ``Counter`` of all the calls that ran eagerly, by cause, whether or not as a fallback.
     """

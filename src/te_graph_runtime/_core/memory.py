@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._compat import modes, storages, torch_private
 
-
 _data_ptr = Tensor.data_ptr  # A step's capture wraps it.
 
 

@@ -21,7 +21,7 @@ from ..errors import Cause, Mismatch
 from .blockers import Blockers, of_failure, of_record, trainable_bytes
 from .call_kind import CallKind, Churn
 from .capture import CallCapturer, needs_backward
-from .memory_budget import MemoryBudget
+from .memory_budget import NO_MEMORY, NO_ROOM, MemoryBudget
 from .recurrence import Kind, Recurrence
 from .survey import Survey
 from .variable_watch import VariableWatch
@@ -33,8 +33,6 @@ REVIEW_INTERVAL, BLOCKER_LIFE, REFUSAL_LIFE = 256, 64, 1024
 #: A forward is bound by the GPU if that needs this many times as long as the host.
 GPU_BOUND = 1.25
 
-_NO_ROOM = Mismatch(Cause.MEMORY, "its graphs would not fit into the memory budget")
-_NO_MEMORY = Mismatch(Cause.MEMORY, "its capture ran out of memory")
 _AWAITED = Mismatch(Cause.ORDER, "more forwards await their backward than it has graphs for")
 _COMPUTED = Mismatch(Cause.PARAMETER, "its parameters are computed, as under functional_call")
 _MAYBE_WRONG = "Its last replays may have been wrong."
@@ -104,7 +102,7 @@ class Learner:
             # Without gradients this is likely generation, for which small graphs would do little.
             self.reasons[call.obstacle.cause] = call.obstacle
             return Route(blocker=call.obstacle) if needs_backward() else Route(call.obstacle.cause)
-        refusal, until = self._refused.get(call.key, (_NO_ROOM, 0))
+        refusal, until = self._refused.get(call.key, (NO_ROOM, 0))
         if self.calls < until:
             return Route(refusal.cause)
         kind = self._recurrence.note(call.key_with_state, self.calls)
@@ -217,7 +215,7 @@ class Learner:
         if call.bytes >= self._too_large[has_backward] or not budget.make_room(
             max(needed - pool.bytes, 0), surveyed_at, pool
         ):
-            return self._refuse(call.key, _NO_ROOM)
+            return self._refuse(call.key, NO_ROOM)
         start = time.perf_counter()
         failure: tuple[object, Mismatch] | None = None
         try:
@@ -227,7 +225,7 @@ class Learner:
                 )
             record.module_guard.of_variables = self._variables.guards[record.training].mismatch
         except torch.OutOfMemoryError:
-            failure = self._module, _NO_MEMORY
+            failure = self._module, NO_MEMORY
         except Exception as error:
             logger.debug("The capture of %s failed.", self._unit.name, exc_info=True)
             failure = of_failure(self._module, error)
@@ -236,8 +234,8 @@ class Learner:
             pool.takes_captures = False
             if pool.replays:
                 budget.measure(pool)
-            is_memory = failure[1] is _NO_MEMORY
-            return self._refuse(call.key, _NO_MEMORY) if is_memory else self._block(*failure)
+            is_memory = failure[1] is NO_MEMORY
+            return self._refuse(call.key, NO_MEMORY) if is_memory else self._block(*failure)
         if record.follows_a_precedent and all(each.key != call.key for each in self.variants):
             self._recurrence.refund()
         record = dataclasses.replace(record, name=self._unit.name)
@@ -249,7 +247,7 @@ class Learner:
         if not budget.make_room(0, surveyed_at, pool):
             self._too_large[has_backward] = call.bytes
             pool.evict()
-            return self._refuse(call.key, _NO_ROOM)
+            return self._refuse(call.key, NO_ROOM)
         return Route()
 
     def _review(self) -> None:

@@ -71,7 +71,7 @@ class Recurrence:
         self.forget(key)
 
     def refund(self) -> None:
-        """The last capture was of a new shape that followed a precedent, which costs half as much."""
+        """The last capture was of a new shape with a precedent, which costs half as much."""
         self._captures -= 0.5
 
     def forget(self, key: Hashable) -> None:

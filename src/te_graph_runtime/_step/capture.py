@@ -34,7 +34,7 @@ from .host_values import HostReads, HostValue
 from .optimizers import CapturedUpdate, OptimizerWatch
 from .reduction import Reduction
 from .replay import Part, StepGraph
-from .survey import Survey
+from .survey import StepSurvey
 
 
 @dataclass
@@ -50,7 +50,7 @@ class StepCapture:
     """One capture of a step that a survey has verified. See Note [Steps]."""
 
     def __init__(
-        self, survey: Survey, settings: CaptureSettings, pool: Pool, shared: SharedGradients
+        self, survey: StepSurvey, settings: CaptureSettings, pool: Pool, shared: SharedGradients
     ) -> None:
         self._survey, self._settings, self._pool, self._shared = survey, settings, pool, shared
         self._parts: list[Part] = []

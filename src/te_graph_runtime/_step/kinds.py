@@ -16,7 +16,7 @@ from ..errors import Mismatch
 from .audit import StepAuditor
 from .gradients import SharedGradients
 from .replay import StepGraph
-from .survey import Survey
+from .survey import StepSurvey
 
 #: A step that has stepped down is surveyed again after this many calls, and then twice as many.
 FIRST_RETRY = 128
@@ -35,11 +35,11 @@ class Block:
 
 
 @dataclass(eq=False)
-class Kind:
+class StepKind:
     """Calls with one key. Each state of the variables that recurs gets a survey and a graph."""
 
     graphs: dict[StepGraph, StepAuditor | None] = field(default_factory=dict)
-    surveys: list[Survey] = field(default_factory=list)
+    surveys: list[StepSurvey] = field(default_factory=list)
     block: Block | None = None
     blocks: int = 0
     #: How many surveys in a row have seen an effect, and how many graphs an audit has retired.
@@ -57,7 +57,7 @@ class Kinds:
     graphs may replay in any order."""
 
     def __init__(self, limit: int | None) -> None:
-        self.by_key: dict[Hashable, Kind] = {}
+        self.by_key: dict[Hashable, StepKind] = {}
         self.budget = MemoryBudget(limit)
         self.gradients = SharedGradients()
         self.bytes = 0
@@ -66,18 +66,18 @@ class Kinds:
     def __iter__(self) -> Iterator[StepGraph]:
         return (graph for kind in self.by_key.values() for graph in kind.graphs)
 
-    def of(self, key: Hashable) -> Kind:
+    def of(self, key: Hashable) -> StepKind:
         if key not in self.by_key and len(self.by_key) >= REMEMBERED_KINDS:
             unused = (each for each, kind in self.by_key.items() if not kind.graphs)
             self.by_key.pop(next(unused, None), None)
-        return self.by_key.setdefault(key, Kind())
+        return self.by_key.setdefault(key, StepKind())
 
     def pool(self) -> Pool:
         self.budget.make_room(0, 0, None)  # This sets the default limit.
         self._handle = self._handle or torch.cuda.graph_pool_handle()
         return Pool.of(self._handle)
 
-    def add(self, kind: Kind, graph: StepGraph, auditor: StepAuditor | None) -> bool:
+    def add(self, kind: StepKind, graph: StepGraph, auditor: StepAuditor | None) -> bool:
         """Say whether all graphs still fit into the budget."""
         kind.graphs = {graph: auditor, **kind.graphs}
         if len(kind.graphs) > GRAPHS_OF_A_KIND:

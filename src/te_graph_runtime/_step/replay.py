@@ -18,7 +18,7 @@ from .arguments import StaticInputs, StepCall
 from .gradients import StepGradients
 from .host_values import realized
 from .optimizers import CapturedUpdate
-from .survey import Survey
+from .survey import StepSurvey
 
 _ALIASED = Mismatch(Cause.TENSOR, "an argument shares memory with a tensor that the step changes")
 
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 class StepGraph:
     """All that a capture leaves for the replays of a step."""
 
-    survey: Survey
+    survey: StepSurvey
     #: The call that was captured, with the static inputs.
     call: StepCall
     inputs: StaticInputs

@@ -19,16 +19,17 @@ from .._core.options import checked_budget, is_audited
 from .._core.signature import Parameters
 from .._dispatch.graphed_callable import bypassing
 from .._first_use.call_kind import Churn
+from .._first_use.memory_budget import NO_MEMORY, NO_ROOM
 from .._first_use.recurrence import Recurrence
 from ..errors import Cause, Mismatch, Tier
 from .arguments import StepCall
 from .audit import StepAuditor
 from .capture import CaptureSettings, StepCapture
 from .gradients import REPLACED
-from .kinds import Block, Kind, Kinds
+from .kinds import Block, Kinds, StepKind
 from .optimizers import OptimizerWatch
 from .replay import StepGraph
-from .survey import Survey
+from .survey import StepSurvey
 from .units import Units
 
 #: A kind steps down when this many states of its variables wait for a graph at once.
@@ -39,8 +40,6 @@ LOOKOUT = 32
 REVIEW_INTERVAL = 256
 
 _NO_CUDA = Mismatch(Cause.NO_CUDA, "there is no CUDA device")
-_NO_ROOM = Mismatch(Cause.MEMORY, "its graphs would not fit into the memory budget")
-_NO_MEMORY = Mismatch(Cause.MEMORY, "its capture ran out of memory")
 _SELDOM = Mismatch(Cause.WARMUP, "most of its calls are of kinds that recur too seldom")
 #: After these, a graph will not match again, and it holds on to tensors that were replaced.
 _FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8)
@@ -69,7 +68,7 @@ class StepRunner:
         self.capture_seconds, self.eager_seconds = 0.0, float("inf")
         self._recurrence, self._churn, self._calls = Recurrence(), Churn(), 0
         #: By `StepCall.shapes`, the kinds that stand for all calls whose constants keep changing.
-        self._families: dict[Hashable, Kind] = {}
+        self._families: dict[Hashable, StepKind] = {}
         self._learning_at_review = 0
         #: What recurs, if the present call is to get a graph.
         self._miss: Hashable = None
@@ -97,7 +96,7 @@ class StepRunner:
             table.clear()
         self.units.reset()
 
-    def _serve(self, kind: Kind, graph: StepGraph, call: StepCall) -> Any:
+    def _serve(self, kind: StepKind, graph: StepGraph, call: StepCall) -> Any:
         self.tier = Tier.FORWARD_AND_BACKWARD if graph.eager else Tier.WHOLE_STEP
         if (auditor := kind.graphs[graph]) is None or not auditor.is_due():
             self.stats.replays += 1
@@ -116,7 +115,7 @@ class StepRunner:
                 self._report(finding, "Its last replays may have been wrong")
         return result
 
-    def _learn(self, kind: Kind | None, call: StepCall, mismatch: Mismatch | None) -> Any:
+    def _learn(self, kind: StepKind | None, call: StepCall, mismatch: Mismatch | None) -> Any:
         if not cuda.available():
             self._report(_NO_CUDA, "It runs eagerly")
             return self._eager(Cause.NO_CUDA, call)
@@ -134,7 +133,7 @@ class StepRunner:
         seen = self._recurrence.note(self._miss, self._calls)
         obstacle = call.obstacle()
         if obstacle := obstacle or self._churn.note(call, kind is None, self.stats.replays):
-            family = self._families.setdefault(call.shapes, Kind())
+            family = self._families.setdefault(call.shapes, StepKind())
             family.step_down(obstacle, None)
             return self._learn(kind, call, mismatch)
         if not (seen.recurs or (kind and kind.surveys and not kind.graphs)):
@@ -148,7 +147,7 @@ class StepRunner:
         if None not in changes:
             if sum(not survey.is_captured for survey in kind.surveys) >= MOST_SURVEYS:
                 return self._give_up(kind, call, changes[-1])  # type: ignore[arg-type]
-            return self._survey(kind, call, Survey(self._function, self._watches))
+            return self._survey(kind, call, StepSurvey(self._function, self._watches))
         survey = kind.surveys[changes.index(None)]
         return (
             self._capture(kind, call, survey)
@@ -172,7 +171,7 @@ class StepRunner:
         self._watches |= new
         return bool(new)
 
-    def _survey(self, kind: Kind, call: StepCall, survey: Survey) -> Any:
+    def _survey(self, kind: StepKind, call: StepCall, survey: StepSurvey) -> Any:
         self.stats.eager[Cause.WARMUP] += 1
         if survey in kind.surveys:
             kind.surveys.remove(survey)
@@ -191,7 +190,7 @@ class StepRunner:
             kind.step_down(survey.blocker, survey.reachable)
         return result
 
-    def _capture(self, kind: Kind, call: StepCall, survey: Survey) -> Any:
+    def _capture(self, kind: StepKind, call: StepCall, survey: StepSurvey) -> Any:
         self._recurrence.charge(self._miss)
         start, kinds, failure = time.perf_counter(), self.kinds, None
         pool = kinds.pool()
@@ -199,7 +198,7 @@ class StepRunner:
             capture = StepCapture(survey, self._settings, pool, kinds.gradients)
             graph = capture.run(self._function, call)
         except torch.OutOfMemoryError:
-            failure = _NO_MEMORY
+            failure = NO_MEMORY
         except Exception as error:
             logger.debug("The capture of %s failed.", self.name, exc_info=True)
             cause = Cause.COLLECTIVE if "other ranks" in str(error) else Cause.UNCAPTURABLE
@@ -207,7 +206,7 @@ class StepRunner:
         self.capture_seconds += (seconds := time.perf_counter() - start)
         if failure is not None:
             pool.retire()
-            kinds.free(lambda _: failure is _NO_MEMORY)
+            kinds.free(lambda _: failure is NO_MEMORY)
         elif not kinds.add(
             kind, graph, StepAuditor(graph, self._function) if self._audits else None
         ):
@@ -215,7 +214,7 @@ class StepRunner:
             if (branching := self._settings.branching).is_on:
                 self._settings.branching = dataclasses.replace(branching, branches=1)
                 return self._eager(Cause.WARMUP, call)
-            failure = _NO_ROOM
+            failure = NO_ROOM
         failure = failure or graph.mismatch(call)
         if failure is not None:
             kinds.free(lambda each: each.survey is survey and not each.replays)
@@ -235,7 +234,7 @@ class StepRunner:
             reason = Mismatch(Cause.OVERLAP if is_ddp else Cause.OPTIMIZER, words)
             self._report(reason, "The rest, with the forward and backward, is graphed")
 
-    def _free_stale_graphs(self, kind: Kind | None) -> None:
+    def _free_stale_graphs(self, kind: StepKind | None) -> None:
         def is_stale(graph: StepGraph) -> bool:
             if (mismatch := graph.lasting_mismatch()) is not None:
                 return mismatch.cause in _FINAL
@@ -249,7 +248,7 @@ class StepRunner:
             changes = ((survey, survey.guard.mismatch()) for survey in each.surveys)
             each.surveys = [s for s, change in changes if not (change and change.cause in _FINAL)]
 
-    def _give_up(self, kind: Kind, call: StepCall, change: Mismatch) -> Any:
+    def _give_up(self, kind: StepKind, call: StepCall, change: Mismatch) -> Any:
         kind.step_down(Mismatch(change.cause, f"what it uses keeps changing: {change}"), None)
         self.kinds.free(kind.graphs.__contains__)
         return self._learn(kind, call, None)
@@ -258,7 +257,7 @@ class StepRunner:
         cause, block.calls_left = block.reason.cause, block.calls_left - 1
         if block.reachable is None:
             self.stats.eager[cause] += 1
-            result = (survey := Survey(self._function, self._watches)).trace(call)
+            result = (survey := StepSurvey(self._function, self._watches)).trace(call)
             block.reachable = survey.reachable
             return result
         obstacle = (

@@ -54,7 +54,7 @@ def tracing(
         yield
 
 
-class Survey:
+class StepSurvey:
     """What is known of the calls of one kind in one state of their variables."""
 
     guard: StepGuard
