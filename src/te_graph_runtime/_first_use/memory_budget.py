@@ -14,11 +14,11 @@ import torch
 from .._compat import cuda
 from .._core import memory
 from .._graphs.shared_buffers import SharedBuffers
+from .._replay.forward import ForwardReplay
 from ..errors import Cause, Mismatch
 
 NO_ROOM = Mismatch(Cause.MEMORY, "its graphs would not fit into the memory budget")
 NO_MEMORY = Mismatch(Cause.MEMORY, "its capture ran out of memory")
-from .._replay.forward import ForwardReplay
 
 #: The default budget is this share of the memory that is free at the first capture.
 DEFAULT_SHARE = 0.5
