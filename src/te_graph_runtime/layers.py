@@ -2,106 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from ._generated import load_graph
+from ._handles import GraphedLayers, GraphedModel, on_first_use
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from ._core.fallbacks import Stats
-    from ._dispatch.graphed_callable import GraphedCallable
-    from ._first_use.tree import UnitTree
-
-
-class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
-    """The handle that `graph_layers` returns.
-
-    Iterating over it gives each layer's `GraphedCallable`, which has its own ``stats``. Printing it
-    gives the share of calls that replayed, and the causes of the others. It is also a context
-    manager, and leaving its ``with`` block calls ``reset()``.
-    """
-
-    def __init__(self, graphed: Sequence[GraphedCallable]) -> None:
-        self._graphed = graphed
-
-    def __iter__(self) -> Iterator[GraphedCallable]:
-        return iter(self._graphed)
-
-    def __repr__(self) -> str:
-        graphs = sum(len(graphed.replays) for graphed in self)
-        return f"<{len(self._graphed)} graphed layer(s): {graphs} graph(s), {self.stats}>"
-
-    def __exit__(self, *error: object) -> None:
-        self.reset()
-
-    @property
-    def stats(self) -> Stats:
-        """The `Stats` of all the layers, added up at the moment when it is read."""
-        from ._core.fallbacks import Stats
-
-        return sum((graphed.stats for graphed in self), Stats())
-
-    @contextlib.contextmanager
-    def disabled(self) -> Iterator[None]:
-        """Run the layers eagerly inside this context, with no warning. The graphs stay."""
-        with contextlib.ExitStack() as stack:
-            for graphed in self:
-                stack.enter_context(graphed.disabled())
-            yield
-
-    def reset(self) -> None:
-        """Free the graphs and their memory. The layers run eagerly again."""
-        for graphed in self:
-            graphed.reset()
-
-
-class GraphedModel(GraphedLayers):
-    """The handle that `graph_model` returns, and `graph_layers` when it is given no run.
-
-    It has all that `GraphedLayers` has. Iterating over it gives the `GraphedCallable` of each
-    module that has been in charge of a call. Printing it gives the graphed modules, the share of
-    calls that replayed, the memory, the time saved, and the reason and the remedy for each part
-    that stays eager.
-    """
-
-    def __init__(self, tree: UnitTree) -> None:
-        self._tree = tree
-
-    def __iter__(self) -> Iterator[GraphedCallable]:
-        return (unit for unit in self._tree.used if unit.stats.replays or unit.stats.eager)
-
-    def __repr__(self) -> str:
-        from ._first_use.report import report
-
-        return report(self._tree)
-
-    @property
-    def memory_bytes(self) -> int:
-        """The memory that the graphs hold, which is what ``memory_budget`` limits."""
-        return self._tree.shared.budget.used
-
-    @contextlib.contextmanager
-    def disabled(self) -> Iterator[None]:
-        """Run the model eagerly inside this context, and capture nothing. The graphs stay."""
-        shared = self._tree.shared
-        was_disabled, shared.is_disabled = shared.is_disabled, True
-        try:
-            yield
-        finally:
-            shared.is_disabled = was_disabled
-
-    def reset(self) -> None:
-        """Free the graphs and their memory. The model runs eagerly, and captures no more."""
-        self._tree.reset()
-
-
-def on_first_use(modules: Sequence[nn.Module], /, **options: Any) -> GraphedModel:
-    from ._first_use.tree import UnitTree
-
-    return GraphedModel(UnitTree(load_graph().make_graphed_callables, modules, options))
+__all__ = ["GraphedLayers", "GraphedModel", "graph_layers"]
 
 
 def graph_layers(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .layers import GraphedModel, on_first_use
+from ._handles import GraphedModel, on_first_use
 
 if TYPE_CHECKING:
     from torch import nn
