@@ -7,6 +7,7 @@ import sys
 
 import git
 
+from te_sync.build import fingerprints, reliance
 from te_sync.commands import markdown
 from te_sync.inputs import releases
 from te_sync.inputs.upstream import GRAPH_PATH
@@ -79,6 +80,14 @@ def test_the_series_applies_to_every_release_with_accepted_fingerprints(checkout
         absorbed = 3 * (name in ("param_grad_lifetime", "capture_time_hooks"))
         assert cells == ["applied"] * (len(cells) - absorbed) + ["absorbed"] * absorbed
     assert checkout.snapshot() == before
+
+
+def test_the_record_has_all_that_the_patches_rely_on_at_the_pin(checkout):
+    project = Project(checkout.root)
+    relied_on = reliance.survey_pin(project).reliances
+    missing = {r.patch.name for r in fingerprints.unaccepted(fingerprints.read(project), relied_on)}
+    assert relied_on
+    assert not missing, "Run `python tools/sync.py --matrix --accept`."
 
 
 def test_exported_patches_give_the_generated_file(checkout, tmp_path):
