@@ -183,10 +183,29 @@ class _Reversal(torch.autograd.Function):
         return -ctx.strength * grad, None
 
 
+class _StarredReversal(_Reversal):
+    @staticmethod
+    def forward(ctx, *args):
+        ctx.strength = args[1]
+        return args[0].view_as(args[0])
+
+
+class _ReversalWithoutCtx(_Reversal):
+    @staticmethod
+    def forward(x, strength):
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.strength = inputs[1]
+
+
 @pytest.mark.parametrize(
     "forward",
     [
         pytest.param(lambda m, x, value: _Reversal.apply(m(x), value), id="only in the backward"),
+        pytest.param(lambda m, x, value: _StarredReversal.apply(m(x), value), id="in *args"),
+        pytest.param(lambda m, x, value: _ReversalWithoutCtx.apply(m(x), value), id="no ctx"),
         pytest.param(lambda m, x, value: x * (m.bias if value == 1 else m.other), id="a parameter"),
     ],
 )
@@ -198,6 +217,14 @@ def test_a_change_that_leaves_the_operators_and_their_shapes_alike(forward):
     both(models, lambda model: train(model, 3))
     config.value = 0.5
     both(models, step, replays=[], fallbacks={"audit": 1})
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_trace_has_the_floats_of_a_function_in_every_grad_mode(mode):
+    x = randn(8)
+    with mode(), OperatorTrace() as trace:
+        _Reversal.apply(x, 0.5)
+    assert trace.operators[-1].arguments[-1] == "0.5"
 
 
 def test_a_trace_tells_arrays_apart_by_their_values():

@@ -1,4 +1,4 @@
-"""Read a function's parameters, and find its lines."""
+"""Read a function's parameters and lines, and a class's subclasses."""
 
 from __future__ import annotations
 
@@ -39,3 +39,8 @@ def line_of(function: Any, pattern: str | None = None) -> str:
                 )
                 return f" at {code.co_filename}:{next(lines)}"
     return ""
+
+
+def family_of(base: type) -> set[type]:
+    """Return a class and all that derive from it."""
+    return {base}.union(*map(family_of, base.__subclasses__()))

@@ -17,6 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from .._compat import cuda, modes, torch_private
 from .._core import trees
+from .._core.introspection import family_of
 from .._core.patching import patched
 from .host_values import realized
 
@@ -115,7 +116,7 @@ def intercepted(handle: Callable[[HostCall], Any], optimizers: Iterable[Any]) ->
     with contextlib.ExitStack() as stack:
         for method in (each for each in Method if each is not Method.OPTIMIZER):
             base, name = method.value
-            for kind in (each for each in _family(base) if name in vars(each)):
+            for kind in (each for each in family_of(base) if name in vars(each)):
                 stack.enter_context(patched(kind, name, for_class(method, vars(kind)[name])))
         for each in optimizers:
             stack.enter_context(patched(each, "step", for_optimizer(each, each.step)))
@@ -135,7 +136,3 @@ def is_stock(optimizer: Any) -> bool:
 
 def _calls_its_closure_first(optimizer: Any) -> bool:
     return is_stock(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
-
-
-def _family(base: type) -> set[type]:
-    return {base}.union(*map(_family, base.__subclasses__()))

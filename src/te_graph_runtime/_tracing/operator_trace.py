@@ -6,11 +6,13 @@ autocast cache, and watching it changes no kernel.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 import sys
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat import cuda, modes
 from .._core import trees
+from .._core.introspection import family_of
 from ..errors import PACKAGE
 from .memory_trace import tensors_in
 
@@ -30,7 +33,6 @@ _UNWATCHED = (
 # A forward may choose these by its arguments' strides, and they change no number.
 _UNLISTED = ("__get__", "contiguous")
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_APPLY = Function.apply.__code__
 _LIBRARIES = (PACKAGE, "torch", "contextlib")
 
 
@@ -117,10 +119,19 @@ def _text(value: Any) -> str:
 def _floats_for_backward(frame: FrameType) -> tuple[str, ...]:
     """Return the floats that came to the forward of an ``autograd.Function``, if this frame is
     one. Only its backward may use them, as in gradient reversal. A flag could be the grad mode."""
-    caller = frame.f_back
-    if caller is None or caller.f_code is not _APPLY:
+    if not _is_function_forward(frame.f_code):
         return ()
-    return tuple(repr(value) for value in caller.f_locals["args"] if isinstance(value, float))
+    names, rest, _, variables = inspect.getargvalues(frame)
+    others = variables.get(rest or "")
+    given = *map(variables.get, names), *(others if isinstance(others, (tuple, list)) else ())
+    return tuple(repr(value) for value in given if isinstance(value, float))
+
+
+@functools.lru_cache(1024)
+def _is_function_forward(code: CodeType) -> bool:
+    """The stack cannot say so: from torch 2.14, ``apply`` is C++ and has no frame."""
+    forwards = (getattr(function, "forward", None) for function in family_of(Function))
+    return any(getattr(forward, "__code__", None) == code for forward in forwards)
 
 
 def _users_line(frame: FrameType | None) -> str | None:
