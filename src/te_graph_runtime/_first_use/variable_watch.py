@@ -51,6 +51,7 @@ class VariableWatch:
             raise CaptureError(f"It changes {changed}.")
         self._traces[mode], self.guards[mode] = trace, self._guard(trace)
 
+    @without_collections()
     def _guard(self, trace: PythonTrace) -> VariableGuard:
         reachable = Reachable(trace, self._roots)
         known = set(self._known_to_the_modules_guard(reachable))

@@ -18,7 +18,9 @@ from .._core.attributes import FIELDS, MISSING, AttributePath, Keys, Store
 _NOT_ITS_OWN = {*torch_private.MODULE_BOOKKEEPING, *torch_private.REGISTRIES, "training"}
 _CONTAINERS = (dict, list, deque)
 # The fields of other objects are followed one level down. They may lead to a whole trainer.
-_NO_RECORDS = (Tensor, ModuleType, enum.Enum)
+_NO_RECORDS = (*_CONTAINERS, Tensor, ModuleType, enum.Enum)
+# Most attributes are of these types, which have nothing inside them to copy or to compare.
+_SCALARS = frozenset((type(None), bool, int, float, str))
 
 
 class Change(NamedTuple):
@@ -41,9 +43,10 @@ class AttributeState:
         #: For each tensor, an alias of its memory that ``tensor.data = ...`` does not follow.
         self._memory: dict[int, Tensor] = {}
         for value in self._values.values():
-            self._copy(value)
-            if is_deep and (fields := _fields(value)) is not None:
-                self._copy(fields)
+            if type(value) not in _SCALARS:
+                self._copy(value)
+                if is_deep and (fields := _fields(value)) is not None:
+                    self._copy(fields)
 
     def tensors(self) -> dict[AttributePath, Tensor]:
         """Return the tensors that were attributes or buffers themselves."""
@@ -56,7 +59,8 @@ class AttributeState:
 
     def changes(self) -> Iterator[Change]:
         for keys, value in self._own().items():
-            yield from self._changes(keys, self._values.get(keys, MISSING), value)
+            if type(value) not in _SCALARS:
+                yield from self._changes(keys, self._values.get(keys, MISSING), value)
 
     def reassigned(self) -> set[str]:
         """Return the names of the attributes that are new, gone, or other than they were."""
@@ -68,7 +72,7 @@ class AttributeState:
         return {str(k[-1]) for k, old, new in pairs if not (old is new or _is_equal(old, new))}
 
     def restore(self, names: Collection[str]) -> None:
-        for keys in {*self._values, *self._own()}:
+        for keys in {*self._values, *self._own()} if names else ():
             if keys[-1] in names:
                 table = AttributePath(self._module, keys[:-1]).get()
                 if keys in self._values:
@@ -111,8 +115,9 @@ class AttributeState:
                     return
                 before = dict(enumerate(before))
             for key, item in new.items() if isinstance(new, dict) else enumerate(new):
-                was = before.get(key, MISSING)
-                yield from self._changes((*keys, key), was, item, (*within, id(new)))
+                if type(item) not in _SCALARS:
+                    was = before.get(key, MISSING)
+                    yield from self._changes((*keys, key), was, item, (*within, id(new)))
 
     def _has_moved(self, value: Any) -> bool:
         alias = self._memory.get(id(value))
@@ -139,11 +144,7 @@ class AttributeState:
 
 def _fields(value: Any) -> dict[str, Any] | None:
     """Return the attributes of an object that only holds data, such as a dataclass."""
-    if (
-        callable(value)
-        or isinstance(value, (*_NO_RECORDS, *_CONTAINERS))
-        or attachment.is_ours(value)
-    ):
+    if callable(value) or isinstance(value, _NO_RECORDS) or attachment.is_ours(value):
         return None
     fields = getattr(value, "__dict__", None)
     return fields if type(fields) is dict else None
