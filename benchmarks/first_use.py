@@ -57,7 +57,8 @@ def trainer_run(build, batch_size, multiple, steps, is_graphed):
 
 def compare_runs(name, steps):
     *run, target = RUNS[name]
-    trainer_run(*run, 8, False)  # Load the kernels, so that neither contender pays for that.
+    # cuDNN plans its attention once for each shape, and whoever went first would pay for both.
+    trainer_run(*run, steps, False)
     eager, _ = trainer_run(*run, steps, False)
     graphed, handle = trainer_run(*run, steps, True)
     verdict = "" if eager / graphed >= target else f"  MISSED {target:.2f}x"
