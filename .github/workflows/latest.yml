@@ -1,4 +1,4 @@
-name: Latest TE
+name: Latest TE and torch
 
 on:
   schedule:
@@ -29,3 +29,12 @@ jobs:
       - run: python tools/sync.py ${{ matrix.target }}
       - run: python tools/sync.py --review HEAD >> "$GITHUB_STEP_SUMMARY"
       - run: PYTHONPATH=src python -m pytest -q --numprocesses auto --ignore tests/tooling
+
+  torch:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test-runtime
