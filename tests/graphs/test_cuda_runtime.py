@@ -16,7 +16,8 @@ pytestmark = pytest.mark.gpu
 
 
 def memory():
-    gc.collect()
+    while gc.collect():  # Freeing one test's garbage can turn more of it into garbage.
+        pass
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
