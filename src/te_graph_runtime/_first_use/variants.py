@@ -44,10 +44,11 @@ class Variant:
 
     @property
     def saved_seconds(self) -> float:
-        """An estimate for all replays so far, in which a backward counts as two forwards."""
+        """An estimate for all replays so far, in which a backward takes the host as long as a
+        forward."""
         backward = self.replay.handle.backward
-        forwards = self.replay.count + (2 * backward.count if backward else 0)
-        return forwards * (self._eager_seconds - min(self._seconds, default=self._eager_seconds))
+        passes = self.replay.count + (backward.count if backward else 0)
+        return passes * (self._eager_seconds - min(self._seconds, default=self._eager_seconds))
 
     def is_spent(self) -> bool:
         """Say whether it was retired, or reads weights that the module no longer has."""
