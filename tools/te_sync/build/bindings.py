@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,13 +28,18 @@ class Annotated(NamedTuple):
 Binding = ast.expr | ast.stmt | ast.arg | Imported | Annotated | None
 
 
-def nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
-    """Yield a scope's nodes in order, without the insides of inner scopes or type-only code."""
-    is_type_only = isinstance(scope, ast.If) and ast.unparse(scope.test).endswith("TYPE_CHECKING")
-    for node in getattr(scope, "orelse", ()) if is_type_only else ast.iter_child_nodes(scope):
-        yield node
-        if not isinstance(node, SCOPES):
-            yield from nodes_in(node)
+@functools.lru_cache(maxsize=4096)  # No tree is ever changed.
+def nodes_in(scope: ast.AST) -> tuple[ast.AST, ...]:
+    """Return a scope's nodes in order, without the insides of inner scopes or type-only code."""
+    return tuple(_below(scope))
+
+
+def _below(node: ast.AST) -> Iterator[ast.AST]:
+    is_type_only = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    for child in getattr(node, "orelse", ()) if is_type_only else ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, SCOPES):
+            yield from _below(child)
 
 
 def bound_in(scope: ast.AST) -> dict[str, list[Binding]]:

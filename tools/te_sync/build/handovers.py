@@ -32,7 +32,7 @@ class Handovers:
     def __init__(self, source: Source, upstream: ast.Module) -> None:
         self._source = source
         functions = (n for n in ast.walk(source.tree) if isinstance(n, ast.FunctionDef))
-        self._functions = {function: list(nodes_in(function)) for function in functions}
+        self._functions = {function: nodes_in(function) for function in functions}
         self._theirs = {node.id for node in ast.walk(upstream) if isinstance(node, ast.Name)}
         self._not_ours = {"", *self._theirs, *dir(builtins), *(f.name for f in self._functions)}
 

@@ -20,7 +20,7 @@ from ..language.source import Source
 from ..project import PACKAGE, Project
 from . import te_names, te_source
 from .generate import Generation, generate
-from .handovers import Handovers
+from .handovers import Handover, Handovers
 from .liveness import Liveness, Variable
 
 
@@ -117,11 +117,16 @@ def _unread_code(generation: Generation) -> Iterator[Reliance]:
         yield Reliance(outcomes[first].patch, context)
 
 
+@functools.lru_cache(maxsize=8)
+def _handovers_in(text: str, upstream: str) -> list[tuple[Variable, Handover]]:
+    return list(Handovers(Source(text), te_source.parsed(upstream)).changed())
+
+
 def _changes_after_handovers(generation: Generation) -> Iterator[Reliance]:
     """Each belongs to the patch that added the call."""
-    outcomes, upstream = generation.outcomes, te_source.parsed(generation.upstream.source)
-    handovers = Handovers(Source(outcomes[-1].after), upstream)
-    for (scope, name), (callee, changes) in handovers.changed():
+    outcomes = generation.outcomes
+    handovers = _handovers_in(outcomes[-1].after, generation.upstream.source)
+    for (scope, name), (callee, changes) in handovers:
         patch = next((o for o in outcomes if f"{callee}(" in o.after), outcomes[-1]).patch
         title = f"changes to `{name}` after `{callee}` has it"
         yield Reliance(patch, EditContext.of(0, title, changes, scope))
