@@ -4,6 +4,7 @@ import functools
 import statistics
 
 import contenders
+import reporting
 import timing
 from te_graph_runtime._auditing.auditor import next_audit
 from workloads import TRAINING
@@ -20,9 +21,9 @@ def audited_calls(count):
 
 def main():
     contenders.WRAPPERS["audited"] = functools.partial(contenders.ours, audit=True)
-    steps = {
-        name: contenders.training_step(name, TRAINING["small"]) for name in ("ours", "audited")
-    }
+    contenders.WRAPPERS["twin"] = contenders.ours  # What two equal models differ by is noise.
+    names = "ours", "audited", "twin"
+    steps = {name: contenders.training_step(name, TRAINING["small"]) for name in names}
     timing.forget_imports()
     timing.seconds(steps["ours"], 3)
     seconds = {call: timing.seconds(steps["audited"]) for call in range(1, TIMED_STEPS + 1)}
@@ -33,11 +34,10 @@ def main():
     share = (first - plain + count * (each - plain)) / (LONG_RUN * plain)
     print(f"A step takes {plain * 1e3:.1f} ms without the audit.")
     print(f"The first audited step takes {first * 1e3:.0f} ms, and a later one {each * 1e3:.0f}.")
-    print(f"Between audits, audited / ours = {timing.ratio(times['audited'], times['ours']):.3f}.")
-    print(
-        f"The {count + 1} audits in {LONG_RUN} steps add {share:.2%}, limit {TARGET:.0%}:"
-        f" {'met' if share <= TARGET else 'MISSED'}"
-    )
+    print(f"The {count + 1} audits in {LONG_RUN} steps add {share:.2%}.")
+    between, twin = (timing.ratio(times[name], times["ours"]) for name in ("audited", "twin"))
+    print(f"Between audits, audited / ours = {between:.3f}, and twin / ours = {twin:.3f}.")
+    reporting.verdict("Over the whole run, audited / ours", between + share, 1 + TARGET)
 
 
 if __name__ == "__main__":
