@@ -76,7 +76,7 @@ def _waits(func, args):
 class _Recorder(TorchDispatchMode):
     def __init__(self, reservation):
         super().__init__()
-        self.operations, self.allocated, self.originals = [], {}, {}
+        self.operations, self.allocated, self.originals, self.calls = [], {}, {}, {}
         self._reservation = reservation
 
     @classmethod
@@ -95,7 +95,8 @@ class _Recorder(TorchDispatchMode):
         for address, storage in inputs.items():  # Any of them: BatchNorm's schema hides its writes.
             if address not in self.allocated and address not in self.originals:
                 self.originals[address] = storage, storage.clone()
-        call = tree_map(_alias, (args, kwargs))
+        call = list(tree_map(_alias, (args, kwargs)))
+        self.calls[len(self.operations)] = call
         result = _finished(func, *args, **kwargs)
         if allocated := {a: s for a, s in _storages(result).items() if a and a not in inputs}:
             for storage in self._reservation.newly_freed():
@@ -149,11 +150,41 @@ class Graph(_Replayable):
             storage.copy_(original)
         _set_rng_state(self._rng)
         self.operations, self.allocated = recorder.operations, recorder.allocated
+        self.calls = recorder.calls
         self._reservation.memory.append(self.allocated)
         del self._recorder, self._reservation
 
     def reset(self):
-        self.operations, self.allocated = None, {}
+        self.operations, self.allocated, self.calls = None, {}, {}
+
+
+class KernelScalars:
+    """Finds the placeholders among the arguments of the recorded operators."""
+
+    def __init__(self, graph, positions, placeholders):
+        self._calls = [(c, tuple(c)) for at, c in graph.calls.items() if at in positions]
+        found = {_number(leaf) for _, first in self._calls for leaf in tree_leaves(first)}
+        self.missing, self._values = set(placeholders) - found, {}
+
+    def write(self, values):
+        def filled(leaf):
+            value = self._values.get(_number(leaf))
+            if value is None or not isinstance(leaf, torch.Tensor):
+                return leaf if value is None else value
+            return torch.full_like(leaf, value)
+
+        self._values |= values
+        for call, first in self._calls:
+            call[:] = tree_map(filled, first)
+
+
+def _number(leaf):
+    is_scalar = isinstance(leaf, torch.Tensor) and leaf.numel() == 1 and leaf.dtype is torch.float64
+    return leaf.item() if is_scalar else leaf if type(leaf) is float else None
+
+
+def _is_host_scalar(tensor, group):
+    return not (tensor.dim() or group.get("capturable") or group.get("fused"))
 
 
 class Stream:
@@ -164,6 +195,9 @@ class Stream:
         pass
 
     wait_event = wait_stream
+
+    def synchronize(self):
+        pass
 
 
 def _pool_sizes():
@@ -219,7 +253,7 @@ def _recorded_set_rng_state(state):
 
 
 def install():
-    from te_graph_runtime._compat import cuda
+    from te_graph_runtime._compat import cuda, kernel_scalars
     from te_graph_runtime._variables import python_trace
 
     python_trace.UNTRACED.add(__name__)
@@ -244,10 +278,13 @@ def install():
         stream=_on_stream,
         synchronize=lambda device=None: None,
     )
+    vars(kernel_scalars).update(KernelScalars=KernelScalars, are_supported=lambda: True)
     vars(cuda).update(
         TYPE="cpu",
         allocated_bytes=int,
         available=lambda: True,
+        captured_node_count=lambda: len(_capturing[-1].operations),
+        is_host_scalar=_is_host_scalar,
         free_bytes=lambda: 1 << 34,
         generator=_Generator,
         is_autocast_enabled=lambda: torch.is_autocast_enabled("cpu"),

@@ -12,12 +12,10 @@ from torch.optim import lr_scheduler, swa_utils
 from tests.steps import PARTS, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
-#: The tier with a constant rate, and with one that changes on every step.
 TIERS = {
-    **dict.fromkeys(["Adadelta", "Adam", "AdamW", "Adamax", "ASGD", "RAdam"], (WHOLE, WHOLE)),
-    **dict.fromkeys(["RMSprop", "Rprop"], (WHOLE, WHOLE)),
-    **dict.fromkeys(["SGD", "Muon"], (WHOLE, PARTS)),
-    **dict.fromkeys(["Adafactor", "Adagrad", "NAdam"], (PARTS, PARTS)),
+    **dict.fromkeys(["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Muon"], WHOLE),
+    **dict.fromkeys(["NAdam", "RAdam", "RMSprop", "Rprop", "SGD"], WHOLE),
+    **dict.fromkeys(["Adafactor", "ASGD"], PARTS),
 }
 SCHEDULERS = {
     "ChainedScheduler": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.99)]],
@@ -63,7 +61,7 @@ def test_every_optimizer(name, is_scheduled):
         step = wrap(plain_step(model, optimizer, scheduler))
         return losses(step, 100), state_of(model, optimizer)
 
-    step = compared(program, **stays_eager(TIERS[name][is_scheduled]), tolerance=2e-3)
+    step = compared(program, **stays_eager(TIERS[name]), tolerance=0)
     assert step.stats.replays >= 88
 
 
@@ -93,8 +91,7 @@ def test_every_scheduler(name, is_inside):
             history.append((loss, scheduler.get_last_lr(), optimizer.param_groups[0]["lr"]))
         return history, state_of(model, optimizer)
 
-    tier = PARTS if name in ("CyclicLR", "OneCycleLR") else WHOLE
-    assert compared(program, **stays_eager(tier, "`betas` keeps changing")).stats.replays >= 85
+    assert compared(program, tolerance=0).stats.replays >= 85
 
 
 @pytest.mark.parametrize(
@@ -222,7 +219,7 @@ def test_a_gan_with_two_optimizers_and_a_gradient_penalty():
 
 @pytest.mark.parametrize(
     ("options", "tier"),
-    [({"fused": True}, WHOLE), ({}, PARTS), ({"fused": True, "betas": None}, PARTS)],
+    [({"fused": True}, WHOLE), ({}, PARTS), ({"fused": True, "betas": None}, WHOLE)],
 )
 def test_grad_scaler_with_skipped_steps(options, tier):
     def program(wrap):
@@ -307,7 +304,7 @@ def test_sparse_gradients_step_down():
 
 
 @pytest.mark.parametrize("kind", ["hook", "subclass", "bf16"])
-def test_an_optimizer_that_is_not_quite_stock_runs_for_real(kind):
+def test_an_optimizer_with_a_hook_a_step_of_its_own_or_16_bit_weights(kind):
     def program(wrap):
         model, seen = mlp().to(torch.bfloat16 if kind == "bf16" else None), []
 
@@ -324,4 +321,4 @@ def test_an_optimizer_that_is_not_quite_stock_runs_for_real(kind):
         history += [step(randn().to(model[0].weight.dtype)) for _ in range(8)]
         return history, seen, state_of(model, optimizer)
 
-    compared(program, PARTS, "stays eager")
+    compared(program, **stays_eager(WHOLE if kind == "bf16" else PARTS), tolerance=0)

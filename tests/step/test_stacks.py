@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from tests import transformer_models
@@ -128,14 +129,90 @@ def ddp():
         assert compared(program, PARTS, audit=not options).stats.replays >= 24
 
 
-def own_collective():
-    def program(wrap):
-        inner = plain_step(model := mlp(), optim.SGD(model.parameters(), 0.02))
-        torch.manual_seed(1 + dist.get_rank())
-        return losses(wrap(lambda x: (loss := inner(x), dist.all_reduce(loss))))
+def ddp_as_people_build_it():
+    on_the_gpu = DEVICE == "cuda"
+    ways = {
+        "device_ids": {"device_ids": [0] if on_the_gpu else None},
+        "a device": {"device_ids": [torch.device("cuda:0")], "output_device": 0} if on_the_gpu else {},
+        "static": {"static_graph": True},
+        "side stream": {},
+        "hooks": {},
+        "compressed": {},
+    }
+    for way, options in ways.items():
 
-    compared(program, UNITS, "communicates with other ranks")
+        def program(wrap, way=way, options=options):
+            net, stream = Net(), torch.cuda.Stream()
+            for parameter in net.parameters() if way == "hooks" else ():
+                parameter.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+                parameter.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(2), None)[1])
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream) if way == "side stream" else contextlib.nullcontext():
+                model = DistributedDataParallel(net, **options)
+            torch.cuda.synchronize()
+            if way == "compressed":
+                model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+            optimizer = optim.SGD(model.parameters(), 0.02)
+
+            @wrap
+            def step(x):
+                optimizer.zero_grad()
+                loss = model(x).square().mean()
+                if on_the_gpu:  # So that a reducer that does not wait is sure to come too early.
+                    torch.cuda._sleep(2_000_000)
+                loss.backward()
+                optimizer.step()
+                return loss.detach()
+
+            torch.manual_seed(1 + dist.get_rank())
+            return losses(step, 12), state_of(net)
+
+        assert compared(program, PARTS).stats.replays >= 6, way
+
+
+def own_collective():
+    @torch.library.custom_op("tests::summed", mutates_args=())
+    def summed(value: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := value.clone())
+        return total
+
+    for reduce, is_ddp in ((dist.all_reduce, False), (summed, False), (summed, True)):
+
+        def program(wrap, reduce=reduce, is_ddp=is_ddp):
+            model = DistributedDataParallel(mlp()) if is_ddp else mlp()
+            inner = plain_step(model, optim.SGD(model.parameters(), 0.02))
+            torch.manual_seed(1 + dist.get_rank())
+            return losses(wrap(lambda x: (loss := inner(x), reduce(loss))))
+
+        compared(program, UNITS, "communicates with other ranks")
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_model_and_an_optimizer_from_accelerate(accumulation):
+    accelerate = pytest.importorskip("accelerate")
+
+    def program(wrap):
+        accelerator = accelerate.Accelerator(gradient_accumulation_steps=accumulation)
+        optimizer = optim.AdamW((net := mlp()).parameters(), 1e-2)
+        scheduler = optim.lr_scheduler.LinearLR(optimizer, 0.1, 1, 20)
+        model, optimizer, scheduler = accelerator.prepare(net, optimizer, scheduler)
+
+        @wrap
+        def step(x):
+            accelerator.backward(loss := model(x).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        history = []
+        for _ in range(40):
+            with accelerator.accumulate(model):
+                history.append(step(randn()))
+                scheduler.step()
+        return history, state_of(net, optimizer)
+
+    assert compared(program, tolerance=0).stats.replays >= 24
 
 
 def test_on_two_ranks():
-    on_ranks(ddp, own_collective)
+    on_ranks(ddp, ddp_as_people_build_it, own_collective)

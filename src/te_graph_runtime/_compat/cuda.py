@@ -86,6 +86,17 @@ def can_rewire_graphs() -> bool:
     return torch.cuda.is_available() and driver.is_new_enough()
 
 
+def captured_node_count() -> int:
+    """Count the nodes of the graph that the current stream is being captured into."""
+    graph = driver.graph_being_captured(raw_stream(torch.cuda.current_device()))
+    return driver.node_count(graph) if graph else 0
+
+
+def is_host_scalar(tensor: torch.Tensor, group: dict[str, Any]) -> bool:
+    """Say whether an optimizer keeps a setting or some state of this group on the host."""
+    return tensor.is_cpu
+
+
 def new_graph(keep_graph: bool) -> torch.cuda.CUDAGraph:
     _undestroyed.clear()
     return _graph_type()(keep_graph)  # type: ignore[no-any-return]

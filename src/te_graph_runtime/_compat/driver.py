@@ -171,6 +171,26 @@ def _parameter_bytes(kernel: _KernelParameters) -> Iterator[bytes]:
         yield ctypes.string_at(extra[_BUFFER_POINTER], size)
 
 
+class KernelNode:
+    """A copy of a kernel node's `parameters`, which can be changed and written back."""
+
+    def __init__(self, node: int) -> None:
+        self._node, self._kernel = c_void_p(node), _kernel(node)
+        values = list(_parameter_bytes(self._kernel)) if self._kernel.parameters else []
+        padded = [value + bytes(-len(value) % 16) for value in values]
+        #: One after the other, each aligned for any scalar.
+        self.parameters = bytearray().join(padded)
+        self._memory = (ctypes.c_char * len(self.parameters)).from_buffer(self.parameters)
+        starts = itertools.accumulate(map(len, padded), initial=ctypes.addressof(self._memory))
+        self._pointers = (c_void_p * (len(values) + 1))(*starts)
+        self._kernel.parameters = self._pointers
+
+    def write_back(self, executable: int) -> None:
+        """Change both the graph and what was instantiated from it. Earlier launches stay."""
+        _call("cuGraphKernelNodeSetParams_v2", self._node, byref(self._kernel))
+        _call("cuGraphExecKernelNodeSetParams_v2", executable, self._node, byref(self._kernel))
+
+
 class Executable:
     """A copy of a graph with other edges, ready to launch. It can also time groups of nodes."""
 

@@ -124,6 +124,12 @@ def untraced() -> Iterator[None]:
         yield
 
 
+def run_untraced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function out of sight of any dispatch mode. This is quick where there is none."""
+    with _disable_current_modes() if is_intercepted() else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
 def is_compile_wrapper(frame: FrameType) -> bool:
     """Say whether a frame is the one through which ``torch.compile`` calls a function."""
     return frame.f_code.co_name == "compile_wrapper"

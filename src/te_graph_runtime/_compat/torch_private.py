@@ -8,7 +8,7 @@ import itertools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -98,12 +98,6 @@ def uncounted_hooks() -> Iterator[None]:
         RemovableHandle.next_id = count
 
 
-def hooks_after(node: Any) -> Mapping[int, Any]:
-    """Return the live table of the Python hooks that follow an autograd node."""
-    with uncounted_hooks(), node.register_hook(bool) as handle:
-        return handle.hooks_dict_ref()  # type: ignore[no-any-return]
-
-
 def tensor_hook_table(tensor: Tensor) -> Mapping[int, Any]:
     """Give a new output the table that its hooks will go into, which outlives the tensor."""
     tensor._backward_hooks = table = OrderedDict[int, Any]()
@@ -119,6 +113,16 @@ def hooks_on(tensor: Tensor) -> list[Any]:
     return [hook for table in tensor_hook_tables(tensor) for hook in table.values()]
 
 
+@contextlib.contextmanager
+def emptied(tables: Iterable[Any]) -> Iterator[None]:
+    """Set the hooks in these tables aside."""
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            stack.callback(table.update, dict(table))
+            table.clear()
+        yield
+
+
 def step_hooks(optimizer: Any) -> list[Any]:
     """Return the hooks that run around an optimizer's step."""
     home: Any = sys.modules[torch.optim.Optimizer.__module__]
@@ -131,6 +135,29 @@ def is_stock_step(optimizer: Any) -> bool:
     """Say whether nothing but a scheduler has replaced an optimizer's ``step``."""
     own = vars(optimizer).get("step")
     return own is None or getattr(own, "__globals__", None) is vars(torch.optim.lr_scheduler)
+
+
+def is_own_optimizer(value: Any) -> bool:
+    """Say whether an object is an optimizer, and not a wrapper of one such as Accelerate's."""
+    return isinstance(value, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(value)
+
+
+def optimizer_twin(optimizer: Any, group: dict[str, Any], state: dict[Tensor, Any]) -> Any:
+    """Return a shallow copy with one group, of the parameters in `state`. Its step does not refuse
+    to be captured."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), state=state, param_groups=[{**group, "params": [*state]}])
+    for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
+        vars(twin)[name] = bool
+    vars(twin).pop("step", None)
+    return twin
+
+
+def step_without_hooks(optimizer: Any) -> None:
+    step = type(optimizer).step
+    while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):
+        step = step.__wrapped__
+    step(optimizer)
 
 
 def has_freed_its_buffers(node: Any) -> bool:

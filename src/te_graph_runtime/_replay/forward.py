@@ -12,6 +12,7 @@ from torch import Tensor
 from .._compat import cuda, torch_private
 from .._core import memory
 from .._core.signature import EVENT, STREAM
+from .._graphs.accumulators import Accumulators
 from .._graphs.records import CapturedLayer
 from . import autograd_node
 from .backward import BackwardReplay
@@ -94,7 +95,7 @@ class ForwardReplay:
     def forget_accumulators(self) -> None:
         """Let the parameters' accumulators die: each is tied to the stream that created it."""
         if self.handle.backward is not None:
-            self.handle.backward.routes.accumulators = ()
+            self.handle.backward.routes.accumulators = None
 
     def release(self) -> None:
         """Leave the pool, cut autograd's way to this entry's graphs, and destroy them."""
@@ -138,7 +139,8 @@ class ForwardReplay:
             call.inner_outputs = InnerOutputs(self._feeds, outputs)
         if not call.is_direct and edges and not routes.accumulators:
             for node in [output.grad_fn for output in outputs if output.grad_fn is not None][:1]:
-                routes.hold([following for following, _ in node.next_functions[len(tensors) :]])
+                nodes = (following for following, _ in node.next_functions[len(tensors) :])
+                routes.accumulators = Accumulators(nodes, self.device)
         return outputs
 
     def _launch_in_node(

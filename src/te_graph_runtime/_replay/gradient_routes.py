@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._compat import cuda, torch_private
 from .._core import memory
+from .._graphs.accumulators import Accumulators
 from .._graphs.records import CapturedLayer
 from .direct_gradients import DirectGradients
 from .main_gradients import MainGradients
@@ -41,8 +42,7 @@ class GradientRoutes:
                     may_keep_memory=record.stage is None,  # FSDP frees them to save memory.
                 )
         # Autograd would otherwise create and destroy one for every parameter on every step.
-        self.accumulators: Sequence[Any] = ()
-        self._streams: set[int] = set()
+        self.accumulators: Accumulators | None = None
 
     @functools.cached_property
     def _main(self) -> MainGradients | None:
@@ -58,31 +58,19 @@ class GradientRoutes:
         """The parameters that are inputs of a direct call's node all the same."""
         return (self._main or self._backward).aliased
 
-    def hold(self, accumulators: Sequence[Any]) -> None:
-        """Keep these nodes alive, and find out on which stream autograd runs them."""
-        self.accumulators, streams, device = accumulators, set[int](), self._record.device
-        self._streams = streams
-
-        def note_stream(handles: list[Any], *_: Any) -> None:
-            streams.add(cuda.raw_stream(device))
-            handles.pop().remove()
-
-        for node in filter(None, accumulators[-1:]):
-            handles: list[Any] = []
-            with torch_private.uncounted_hooks():
-                handles.append(node.register_prehook(functools.partial(note_stream, handles)))
-
     def may_write_grad(self, raw_stream: int) -> bool:
         """Say whether a backward with edges may write ``.grad``, and hand autograd None.
 
-        The accumulators still run, and so do DDP's hooks after them. But they wait for no stream
-        when they get None, and a hook on the parameter itself must be shown the gradient.
+        The accumulators still run, and so do DDP's hooks after them. But a hook in Python, on the
+        parameter or on its accumulator, must be shown the gradient.
         """
         return (
             self.direct is not None
             and not self._is_direct
             and self._main is None
-            and self._streams == {raw_stream}
+            and self.accumulators is not None
+            and self.accumulators.all_run_on(raw_stream)
+            and not self.accumulators.have_hooks()
             and self.direct.sees_no_hooks()
             and not torch.is_anomaly_enabled()
         )

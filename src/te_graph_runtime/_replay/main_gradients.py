@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import megatron, torch_private
+from .._compat import megatron, node_hooks, torch_private
 from .._core import memory
 from .._graphs.records import CapturedBackward
 from ..errors import ReplayError
@@ -83,8 +83,8 @@ class _Hook:
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
-        self.accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
-        self.table = torch_private.hooks_after(self.accumulator)
+        self.accumulator = node_hooks.accumulator_of(parameter)
+        self.table = node_hooks.table(self.accumulator)
         self.theirs: Any = megatron.GradientHook.among(self.table, parameter)
 
     @classmethod

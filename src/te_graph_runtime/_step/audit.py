@@ -108,10 +108,7 @@ class StepAuditor:
         return {id(p): p.grad for p in self._graph.survey.leaves if p.grad is not None}
 
     def _norms(self, gradients: dict[int, Tensor], result: Any) -> Norms:
-        state = [
-            *self._graph.written_tensors,
-            *(t for u in self._graph.updates for t in u.tensors()),
-        ]
+        state = self._graph.written_tensors
         sorts = {"gradient": gradients, "tensor that it updates": {id(t): t for t in state}}
         norms = {sort: _norms_of(tensors) for sort, tensors in sorts.items()}
         for index, value in enumerate(_numbers_in(result)):

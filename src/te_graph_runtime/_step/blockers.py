@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import cuda, modes, torch_private
+from .._compat import cuda, modes, node_hooks, torch_private
 from .._core import memory
 from .._first_use.blockers import trainable_bytes
+from .._graphs import accumulators
 from .._variables.python_trace import at
 from .._variables.reachable import Reachable
 from ..errors import Cause, Mismatch
 from . import reduction
 from .arguments import StepCall
 
+HOOKED_ACCUMULATOR = Mismatch(Cause.HOOK, "a parameter's accumulator has a hook")
 _UNSCHEDULED = ("params", "optimizer", "foreach", "fused")
 
 
@@ -34,11 +36,13 @@ def of_variables(reachable: Reachable, leaves: Sequence[Tensor], call: StepCall)
         return Mismatch(Cause.UNCAPTURABLE, "it has parameters that are sharded or quantized")
     if any(tensor.grad_fn is not None for tensor in tensors):
         return Mismatch(Cause.STORED_HISTORY, "it uses or keeps a tensor with a history")
+    return HOOKED_ACCUMULATOR if has_hooked_accumulators(leaves) else None
+
+
+def has_hooked_accumulators(leaves: Sequence[Tensor]) -> bool:
+    """A capture gives the parameters other accumulators, and so would leave those hooks out."""
     trainable = (leaf for leaf in leaves if leaf.requires_grad)
-    with torch.inference_mode(False):
-        if any(torch_private.hooks_after(_accumulator(leaf)) for leaf in trainable):
-            return Mismatch(Cause.HOOK, "a parameter's accumulator has a hook")
-    return None
+    return any(accumulators.users_hooks(node_hooks.accumulator_of(leaf)) for leaf in trainable)
 
 
 def _of_module(module: nn.Module, name: str) -> Mismatch | None:
@@ -51,10 +55,6 @@ def _of_module(module: nn.Module, name: str) -> Mismatch | None:
     if modes.compiles_to_cuda_graphs(module):
         return Mismatch(Cause.UNCAPTURABLE, f"{name} has CUDA graphs from torch.compile")
     return None
-
-
-def _accumulator(leaf: Tensor) -> Any:
-    return torch.autograd.graph.get_gradient_edge(leaf).node
 
 
 def of_schedulers(reachable: Reachable, schedulers: Iterable[Any]) -> Mismatch | None:

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from .._branches.brancher import Brancher, Branching
 from .._capture.environment import capture_environment
-from .._compat import cuda, megatron, modes, storages, te, torch_private
+from .._compat import cuda, distributed, megatron, modes, storages, te, torch_private
 from .._core import memory, trees
 from .._core.patching import patched
 from .._dispatch.graphed_callable import bypassed
@@ -35,6 +35,8 @@ from .optimizers import CapturedUpdate, OptimizerWatch
 from .reduction import Reduction
 from .replay import Part, StepGraph
 from .survey import StepSurvey
+
+_SETTLED = "its scheduler steps before it does, or an earlier step of its own has other parameters"
 
 
 @dataclass
@@ -63,6 +65,8 @@ class StepCapture:
         self._settled: set[Any] = set()
         self._updates: dict[Any, CapturedUpdate] = {}
         self._used_updates: dict[CapturedUpdate, None] = {}
+        #: Gradients that a host call will have cleared, each with the part that follows that.
+        self._cleared: list[tuple[Tensor, int]] = []
         #: What stays eager, and why.
         self._eager: dict[str, str] = {}
         self._calls_in_the_first_part, self._reads_a_rate = 0, False
@@ -89,6 +93,7 @@ class StepCapture:
                         raise error
                     if self._update_calls != survey.updates:
                         raise CaptureError("Under capture, it calls other optimizers.")
+                    self._refuse_reading_cleared_gradients()
                     self._end_part()
             except BaseException:
                 rewind()
@@ -121,8 +126,7 @@ class StepCapture:
         for optimizer in survey.updates:
             watch = self._settings.watches[optimizer]
             if watch.obstacle() is None:
-                is_used = any(reachable.has_used(group, "lr") for group in optimizer.param_groups)
-                self._updates[optimizer] = CapturedUpdate(watch, not is_used)
+                self._updates[optimizer] = CapturedUpdate(watch)
 
     @contextlib.contextmanager
     def _diverting(self) -> Iterator[None]:
@@ -136,6 +140,7 @@ class StepCapture:
 
         @functools.wraps(backward)
         def reduced_backward(*args: Any, **kwargs: Any) -> None:
+            self._refuse_reading_cleared_gradients()
             for each in self._reductions:
                 each.before_backward()
             backward(*args, **kwargs)
@@ -163,12 +168,15 @@ class StepCapture:
             self._reductions.append(reduction := Reduction(owner))
             self._eager["DDP's reduction"] = "all ranks must take part, whether or not they replay"
             self._break(reduction.forward)
-            return getattr(owner, torch_private.DDP_INNER_FORWARD)(*call.args, **call.kwargs)
+            args, kwargs = distributed.ddp_inputs(owner, call.args, call.kwargs)
+            return getattr(owner, torch_private.DDP_INNER_FORWARD)(*args, **kwargs)
         if method is Method.OPTIMIZER and owner in self._updates and owner not in self._settled:
-            self._used_updates[update := self._updates[owner]] = None
             with patched(self._reads, "is_on", False):
-                self._parts[-1].host_calls.extend(filter(None, [update.capture(call.run)]))
-            return None
+                cohorts = (update := self._updates[owner]).capture()
+            if cohorts is not None:
+                self._used_updates[update] = None
+                self._parts[-1].host_calls.extend(cohort.count for cohort in cohorts)
+                return None
         recorded = RecordedCall(call)
         if method in (Method.SCHEDULER, Method.RATE):
             self._settled.update([owner.optimizer] * (method is Method.SCHEDULER))
@@ -176,7 +184,7 @@ class StepCapture:
             is_rate = method is Method.RATE
             return HostValue(operator.attrgetter("result"), recorded) if is_rate else None
         if method is Method.OPTIMIZER:
-            why = self._settings.watches[owner].obstacle() or "its scheduler steps before it does"
+            why = self._settings.watches[owner].obstacle() or _SETTLED
         elif method is Method.SCALER:
             owner, name = call.args[0], type(call.args[0]).__name__
             why = "GradScaler waits for the GPU unless the optimizer has fused=True"
@@ -185,6 +193,8 @@ class StepCapture:
         self._settled.add(owner)
         self._eager[name] = why
         self._break(recorded)
+        grads = (leaf.grad for leaf in self._survey.cleared.get(call.owner, ()))
+        self._cleared += ((grad, len(self._parts) - 1) for grad in grads if grad is not None)
         return None
 
     def _break(self, host_call: Callable[[], None]) -> None:
@@ -194,7 +204,7 @@ class StepCapture:
 
     def _begin_part(self) -> None:
         branching, pool, stream = self._settings.branching, self._pool, self._stream
-        self._keeps_graph = self._settings.keep_graph or branching.is_on
+        self._keeps_graph = self._settings.keep_graph or branching.is_on or bool(self._updates)
         graph = cuda.new_graph(self._keeps_graph)
         with torch.cuda.stream(stream):
             index = pool.add(graph, stream.cuda_stream)
@@ -216,7 +226,9 @@ class StepCapture:
         self._gradients.end_part()
         self._part.close()
         if self._keeps_graph:
-            self._parts[-1].graph.cuda_graph.instantiate()
+            (graph := self._parts[-1].graph.cuda_graph).instantiate()
+            for update in self._updates.values():
+                update.bind(graph)
 
     def _finish(self, call: StepCall, result: Any) -> StepGraph:
         survey, lasting, owner = self._survey, self._survey.guard.storages, self._pool.reservation
@@ -230,10 +242,6 @@ class StepCapture:
             if storages.number(storage) not in made:
                 used[storage] = is_written or used.get(storage, False)
 
-        def is_used(tensor: Tensor) -> bool:
-            is_seen = tensor.untyped_storage() in used or _number(tensor) in self._exposed
-            return is_seen or not self._can_log
-
         def static(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return NotImplemented
@@ -242,7 +250,7 @@ class StepCapture:
             is_weak = value.device.type == cuda.TYPE and _number(value) in made
             return memory.static_alias(value, is_weak, owner)
 
-        self._gradients.finish(is_used, lasting, owner)
+        self._gradients.finish(self._is_used, lasting, owner)
         kept = list(used)
         written = {storage for storage in kept if used[storage]}
         return StepGraph(
@@ -262,6 +270,17 @@ class StepCapture:
             has_result_after_a_launch=not (self._eager or self._reads_a_rate),
             kept=[kept, [log.pinned for log in self._logs]],
         )
+
+    def _is_used(self, tensor: Tensor, since_part: int) -> bool:
+        is_seen = any(tensor.untyped_storage() in log.used for log in self._logs[since_part:])
+        return is_seen or _number(tensor) in self._exposed or not self._can_log
+
+    def _refuse_reading_cleared_gradients(self) -> None:
+        """Only a backward cannot tell the zeros that a replay leaves there from None."""
+        while self._cleared:
+            grad, part = self._cleared.pop()
+            if self._is_used(grad, part):
+                raise CaptureError("It uses a gradient that an optimizer's own code has cleared.")
 
     def _state(self, written: set[UntypedStorage]) -> set[UntypedStorage]:
         """Return all lasting memory that a launch may change, also by kernels that are not seen."""

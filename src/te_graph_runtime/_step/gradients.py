@@ -4,6 +4,9 @@ Gradients that a graph makes lie in its pool, and are *lent*, as in Note [Output
 that anything still refers to moves out before the next launch. A graph that adds to earlier
 gradients does so in their very tensors. If those get replaced, as in accumulation, it is captured
 again with a *home* outside the pool, into which the earlier gradients are copied.
+
+An optimizer's hook between two parts may clear or replace a gradient that the later part adds to.
+That part's buffer then starts from zero, or from the new gradient.
 """
 
 from __future__ import annotations
@@ -131,11 +134,20 @@ class StepGradients:
         self._states.append(list(map(_grad_of, self.leaves)))
 
     def finish(
-        self, is_used: Callable[[Tensor], bool], lasting: Collection[UntypedStorage], owner: object
+        self,
+        is_used: Callable[[Tensor, int], bool],
+        lasting: Collection[UntypedStorage],
+        owner: object,
     ) -> None:
-        """`lasting` is memory that the user's variables hold, and `owner` keeps the pool mapped."""
+        """`is_used` says whether a part or a later one uses a tensor. `lasting` is memory that the
+        user's variables hold, and `owner` keeps the pool mapped."""
         first, made = self._first, dict[int, tuple[int, Tensor]]()
-        used = {id(grad) for grad in first if grad is not None and is_used(grad)}
+        used = {id(grad) for grad in first if grad is not None and is_used(grad, 0)}
+        #: For each part, the leaves whose gradient a later one uses.
+        self._continued = [
+            [p for p, g in zip(self.leaves, grads, strict=True) if g is not None and is_used(g, at)]
+            for at, grads in enumerate(self._states[:-1], 1)
+        ] + [[]]
         self._moved = [each for each in self._moved if id(self._home.statics[each[1]]) in used]
         moved = {id(leaf) for leaf, _ in self._moved}
         pairs = [(p, g) for p, g in zip(self.leaves, first, strict=True) if g is not None]
@@ -190,12 +202,19 @@ class StepGradients:
         any(map(setattr, self._dropped, _GRADS, _NONES))
         self._shared.recall()
 
-    def publish(self, part: int) -> None:
+    def publish(self, part: int, host_calls: Sequence[Callable[[], None]]) -> None:
+        """Leave ``.grad`` as a part does, and make the calls that follow it."""
         leaves, positions, others = self._assignments[part]
         any(map(setattr, leaves, _GRADS, map(self._made.aliases.__getitem__, positions)))
         for leaf, grad in others:
             leaf.grad = grad
         self._shared.lent = self._made
+        buffers = list(map(_grad_of, self._continued[part]))
+        for host_call in host_calls:
+            host_call()
+        for leaf, buffer in zip(self._continued[part], buffers, strict=True):
+            if (grad := leaf.grad) is not buffer:
+                leaf.grad = buffer.zero_() if grad is None else buffer.copy_(grad.detach())
 
     def after_first_part(self) -> dict[int, Tensor]:
         """Return, by the id of a leaf, the gradients that the first part makes."""

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat import torch_private
+from .._compat import node_hooks, torch_private
 from .._core.patching import patched
+from .._graphs.accumulators import Accumulators
 
 #: With more gradients than this, overlapping their reduction with the backward is worth more.
 MOST_BYTES = 256 << 20
@@ -40,6 +41,7 @@ class Reduction:
         self._marks = {p: _mark(p) for p in ddp.module.parameters() if p.requires_grad}
         self._reached: list[Tensor] = []
         self._output: Tensor | None = None
+        self._accumulators: Accumulators | None = None
 
     def before_backward(self) -> None:
         self._marks = {parameter: _mark(parameter) for parameter in self._marks}
@@ -57,16 +59,28 @@ class Reduction:
             patched(self._ddp, torch_private.DDP_INNER_FORWARD, self._stand_in),
             torch.set_grad_enabled(self._records_grad),
         ):
-            self._output = self._ddp.forward()
+            self._output = self._ddp.forward(None)  # With `device_ids` it needs an argument.
 
-    def _stand_in(self) -> Tensor | None:
+    def _stand_in(self, _: None) -> Tensor | None:
         return _Reaching.apply(*self._reached) if self._reached else None  # type: ignore[no-untyped-call]
+
+    def _wait_for_the_graph(self) -> None:
+        """The reducer reads the gradients on the stream on which DDP was built."""
+        device = self._reached[0].get_device()
+        if self._accumulators is None:
+            self._accumulators = Accumulators(map(node_hooks.accumulator_of, self._reached), device)
+        self._accumulators.order_after(torch.cuda.current_stream(device))
 
     @staticmethod
     def backward(reductions: Sequence[Reduction]) -> None:
         grads = {p: p.grad for each in reductions for p in each._reached}
         outputs = [each._output for each in reductions if each._output is not None]
-        torch.autograd.backward(outputs, [output.detach() for output in outputs])
+        for each in reductions:
+            each._wait_for_the_graph()
+        # The graph holds what the parameters' own hooks do.
+        hooked = (table for p in grads for table in torch_private.tensor_hook_tables(p))
+        with torch_private.emptied(hooked):
+            torch.autograd.backward(outputs, [output.detach() for output in outputs])
         # With gradient_as_bucket_view, the reducer has put other tensors in their place.
         if moved := [parameter for parameter, grad in grads.items() if parameter.grad is not grad]:
             torch_private.foreach_copy([grads[p] for p in moved], [p.grad for p in moved])

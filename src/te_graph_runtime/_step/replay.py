@@ -14,6 +14,7 @@ from .._core import memory
 from .._graphs.records import CapturedGraph
 from .._graphs.rng import RecomputeRng
 from ..errors import Cause, Mismatch
+from . import blockers
 from .arguments import StaticInputs, StepCall
 from .gradients import StepGradients
 from .host_values import realized
@@ -59,7 +60,8 @@ class StepGraph:
     replays: int = 0
 
     def __post_init__(self) -> None:
-        known = self.survey.reachable.tensors.values()
+        updated = {id(tensor): tensor for update in self.updates for tensor in update.tensors()}
+        known = (self.survey.reachable.tensors | updated).values()
         self.written_tensors = tuple(
             tensor
             for tensor in known
@@ -74,10 +76,10 @@ class StepGraph:
         if mismatch := self.survey.guard.mismatch() or self.gradients.mismatch():
             return mismatch
         has_new_hooks = self._registered != (registered := torch_private.hooks_registered())
+        if has_new_hooks and blockers.has_hooked_accumulators(self.survey.leaves):
+            return blockers.HOOKED_ACCUMULATOR
         for update in self.updates:
-            if mismatch := update.mismatch() or (
-                update.hooks_mismatch() if has_new_hooks else None
-            ):
+            if mismatch := (has_new_hooks and update.hooks_mismatch()) or update.mismatch():
                 return mismatch
         self._registered = registered
         storages = [tensor.untyped_storage() for tensor in call.tensors]
@@ -109,9 +111,7 @@ class StepGraph:
         self.replays += 1
         for index, (graph, host_calls) in enumerate(self.parts):
             graph.launch()
-            self.gradients.publish(index)
-            for host_call in host_calls:
-                host_call()
+            self.gradients.publish(index, host_calls)
         torch_private.bump_versions(self.written_tensors)
         self.inputs.store(call.tensors)
         return self.realized_result()

@@ -27,7 +27,7 @@ from .audit import StepAuditor
 from .capture import CaptureSettings, StepCapture
 from .gradients import REPLACED
 from .kinds import Block, Kinds, StepKind
-from .optimizers import OptimizerWatch
+from .optimizers import CaptureAgain, OptimizerWatch
 from .replay import StepGraph
 from .survey import StepSurvey
 from .units import Units
@@ -40,6 +40,7 @@ LOOKOUT = 32
 REVIEW_INTERVAL = 256
 
 _NO_CUDA = Mismatch(Cause.NO_CUDA, "there is no CUDA device")
+_AGAIN = Mismatch(Cause.WARMUP, "its next capture will leave an optimizer out")
 _SELDOM = Mismatch(Cause.WARMUP, "most of its calls are of kinds that recur too seldom")
 #: After these, a graph will not match again, and it holds on to tensors that were replaced.
 _FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8)
@@ -167,7 +168,8 @@ class StepRunner:
 
     def _watch(self, optimizers: Sequence[Any]) -> bool:
         """Say whether any of them is new."""
-        new = {each: OptimizerWatch(each) for each in optimizers if each not in self._watches}
+        own = filter(torch_private.is_own_optimizer, optimizers)
+        new = {each: OptimizerWatch(each) for each in own if each not in self._watches}
         self._watches |= new
         return bool(new)
 
@@ -199,6 +201,9 @@ class StepRunner:
             graph = capture.run(self._function, call)
         except torch.OutOfMemoryError:
             failure = NO_MEMORY
+        except CaptureAgain:
+            logger.debug("The capture of an optimizer of %s failed.", self.name, exc_info=True)
+            failure = _AGAIN
         except Exception as error:
             logger.debug("The capture of %s failed.", self.name, exc_info=True)
             cause = Cause.COLLECTIVE if "other ranks" in str(error) else Cause.UNCAPTURABLE
@@ -207,6 +212,8 @@ class StepRunner:
         if failure is not None:
             pool.retire()
             kinds.free(lambda _: failure is NO_MEMORY)
+            if failure is _AGAIN:
+                return self._eager(Cause.WARMUP, call)
         elif not kinds.add(
             kind, graph, StepAuditor(graph, self._function) if self._audits else None
         ):

@@ -67,6 +67,9 @@ class StepSurvey:
         #: How often it calls each optimizer's step.
         self.updates: Counter[Any] = Counter()
         self.rewinds: Plan = []
+        self.leaves: list[Tensor] = []
+        #: By the owner of a host call, the leaves whose gradient that sets to None.
+        self.cleared: dict[Any, set[Tensor]] = {}
         self._schedulers: set[Any] = set()
 
     def trace(self, call: StepCall) -> Any:
@@ -83,9 +86,11 @@ class StepSurvey:
             self.blocker = Mismatch(Cause.UNCAPTURABLE, f"its variables cannot be read ({error!r})")
         self.reachable = reachable = self.guard.reachable
         self.found = [each for each in reachable.objects.values() if isinstance(each, Optimizer)]
+        groups = (group for optimizer in self.updates for group in optimizer.param_groups)
+        updated = {id(parameter): parameter for group in groups for parameter in group["params"]}
         self.leaves = [
             tensor
-            for tensor in reachable.tensors.values()
+            for tensor in (reachable.tensors | updated).values()
             if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
         ]
         self.device_results = len(trees.flatten(result)[0])
@@ -134,7 +139,9 @@ class StepSurvey:
             self.updates[call.owner] += 1
         elif call.method is Method.SCHEDULER:
             self._schedulers.add(call.owner)
+        present = [leaf for leaf in self.leaves if leaf.grad is not None]
         result = call.run()
+        self.cleared.setdefault(call.owner, set()).update(p for p in present if p.grad is None)
         if call.method not in (Method.RATE, Method.DDP):
             if result is not None or _has_a_closure(call):
                 words = f"{type(call.owner).__name__} calls a closure, or returns a value"

@@ -113,11 +113,6 @@ class Reachable:
             self._walk()
         del self._trace, self._visited, self._guards
 
-    def has_used(self, table: Any, key: Any) -> bool:
-        return id(table) in self.containers or any(
-            (id(table), key, is_end) in self._places for is_end in (False, True)
-        )
-
     def first_site_of(self, pattern: str) -> Site | None:
         """Return the first line that ran and that has a global or an attribute of such a name."""
         for code, number in self._lines:

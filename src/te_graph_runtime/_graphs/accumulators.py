@@ -1,0 +1,62 @@
+"""The nodes by which autograd adds to parameters' gradients, for gradients that we write ourselves.
+
+An accumulator that is handed None still runs its hooks, which is how DDP learns of a gradient. But
+it runs on the stream on which it was created, and with None it waits for no other.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._compat import cuda, node_hooks, torch_private
+
+
+class Accumulators:
+    """Keeps some accumulators alive, and finds out in their next backward where they run."""
+
+    def __init__(self, nodes: Iterable[Any], device: int) -> None:
+        self.nodes = [node for node in nodes if node is not None]
+        #: By their handles, the streams of those that anything may be waiting for.
+        self.streams: dict[int, torch.cuda.Stream] = {}
+        self._registered = -1
+        awaited = {*filter(node_hooks.may_have, self.nodes), *self.nodes[-1:]}
+        self._unseen: dict[int, Any] = {}
+        for number, node in enumerate(awaited):
+            note = functools.partial(_note_stream, self.streams, self._unseen, number, device)
+            with torch_private.uncounted_hooks():
+                self._unseen[number] = node.register_prehook(note)
+
+    def all_run_on(self, raw_stream: int) -> bool:
+        return not self._unseen and len(self.streams) == 1 and raw_stream in self.streams
+
+    def order_after(self, stream: torch.cuda.Stream) -> None:
+        """Have their next run come after all that is now queued on a stream."""
+        if self._unseen:
+            stream.synchronize()
+        for handle, other in self.streams.items():
+            if handle != stream.cuda_stream:
+                other.wait_stream(stream)
+
+    def have_hooks(self) -> bool:
+        """Say whether any has a hook in Python, which must be shown the gradient."""
+        if (registered := torch_private.hooks_registered()) != self._registered:
+            if any(map(users_hooks, self.nodes)):
+                return True
+            self._registered = registered
+        return False
+
+
+def users_hooks(node: Any) -> list[Any]:
+    hooks = node_hooks.on_accumulator(node)
+    return [hook for hook in hooks if getattr(hook, "func", None) is not _note_stream]
+
+
+def _note_stream(
+    streams: dict[int, Any], unseen: dict[int, Any], number: int, device: int, *_: Any
+) -> None:
+    streams[cuda.raw_stream(device)] = torch.cuda.current_stream(device)
+    unseen.pop(number).remove()
