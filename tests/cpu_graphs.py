@@ -127,7 +127,7 @@ class _Replayable:
 
 
 class Graph(_Replayable):
-    def __init__(self, keep_graph=False):
+    def __init__(self, keep_graph=False, num_rng_states=8):
         self.keep_graph, self.allocated = keep_graph, {}
 
     def register_generator_state(self, state):
@@ -283,7 +283,7 @@ def install():
         TYPE="cpu",
         allocated_bytes=int,
         available=lambda: True,
-        captured_node_count=lambda: len(_capturing[-1].operations),
+        node_counter=lambda: _capturing[-1].operations.__len__,
         is_host_scalar=_is_host_scalar,
         free_bytes=lambda: 1 << 34,
         generator=_Generator,
@@ -292,5 +292,6 @@ def install():
         pool_sizes=_pool_sizes,
         raw_stream=lambda device: _streams[-1].cuda_stream,
         reserve_blas_workspaces=lambda stream: None,
+        shared_stream=functools.cache(Stream),
         reserve_pool=lambda pool: _reservations.setdefault(pool, _Reservation()),
     )

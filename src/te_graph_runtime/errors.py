@@ -78,6 +78,8 @@ class Cause(StrEnum):
     STORED_HISTORY = "stored_history"
     OPTIMIZER = "optimizer"
     BRANCHES = "branches"
+    LIBRARY = "library"
+    BACKWARD = "backward"
     # Eager calls that are no fallback.
     SETUP = "setup"
     NO_GRAPH = "no_graph"

@@ -133,7 +133,9 @@ def ddp_as_people_build_it():
     on_the_gpu = DEVICE == "cuda"
     ways = {
         "device_ids": {"device_ids": [0] if on_the_gpu else None},
-        "a device": {"device_ids": [torch.device("cuda:0")], "output_device": 0} if on_the_gpu else {},
+        "a device": {"device_ids": [torch.device("cuda:0")], "output_device": 0}
+        if on_the_gpu
+        else {},
         "static": {"static_graph": True},
         "side stream": {},
         "hooks": {},

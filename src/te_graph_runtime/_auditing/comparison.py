@@ -16,6 +16,7 @@ from .._compat import cuda, modes, te, torch_private
 from .._core import memory, trees
 from .._core.signature import EVENT, STREAM
 from .._graphs import outputs
+from .._graphs.module_state import has_a_history
 from .._replay.forward import ForwardReplay
 from .._tracing.operator_trace import Operator
 
@@ -57,10 +58,11 @@ class Comparison:
             traced = TracedPass(restorer, is_deep=not self._record.without_eager_route)
             with traced.running(self._record.module.modules()):
                 roots, inputs = self._run_forward()
-            with modes.uncompiled(), restorer.memory_trace():
+            backward = restorer.memory_trace()
+            with modes.uncompiled(), backward.watching_extensions(), backward:
                 self._run_backward(roots, inputs)
             self._written, self._modules = restorer.saved_tensors(), list(traced.reassigned)
-            self._has_dropout_state = traced.memory.has_dropout_state
+            self._has_dropout_state = bool(traced.memory.dropout_states)
             for module in self._modules:
                 restorer.rewind(module)
         return traced.operators
@@ -98,7 +100,12 @@ class Comparison:
             pairs = zip(self._values, signature.specs, strict=True)
             inputs = [value.clone().requires_grad_(spec.requires_grad) for value, spec in pairs]
         args, kwargs = signature.with_tensors(*self._call, inputs)
-        result = self._original(*args, **kwargs)
+        loaded = self._record.loaded
+        with modes.untraced():  # No gradient may go on into the history of real state.
+            state = self._tensors[len(inputs) :]
+            cut = [t.detach().requires_grad_() if t.requires_grad else t for t in state]
+        with loaded.installed(cut) if has_a_history(state) else contextlib.nullcontext():
+            result = self._original(*args, **kwargs)
         with modes.untraced():
             self._eager = dict(_named_copies(result))
             return outputs.roots_of(result, inputs if self._record.picks_inputs else ()), inputs
@@ -129,7 +136,8 @@ class Comparison:
         state = [tensor.clone() for tensor in self._tensors[len(self._values) :]]
         replay.launch([*self._values, *state], self._keywords, None)
         replay.count -= 1
-        results = _named_copies(record.layout.build(record.outputs, self._values))
+        whole = record.layout.build(record.outputs, self._values)
+        results = _named_copies(whole[0] if record.stored.histories else whole)
         if self._has_backward and backward and (captured := record.backward):
             pool.prepare(captured.graph.capture_index, record.name)
             backward.load(self._grad_outputs)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import UntypedStorage
 
 from .._compat import allocator, cuda, driver, modes, torch_private
 from .._core.fallbacks import Reporter
@@ -18,10 +18,10 @@ from .._core.log import logger
 from .._core.options import checked_branches
 from ..errors import Cause, Mismatch
 from . import scheduler
-from .footprint import CannotUndo, Checkpoint, Footprint
+from .footprint import Checkpoint, Footprint
 from .operator_log import OperatorLog
 from .topology import Topology
-from .trial import Trial
+from .trial import TIMED_LAUNCHES, Trial
 
 #: With ``"auto"``: the numbers of branches that are tried, the part of the time that they must
 #: save, and the launch at which they are tried, so that a rare graph does not pay for a trial.
@@ -31,6 +31,8 @@ AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.005, 16
 #: one pool, and in all pools of a handle.
 HELD_BYTES, ALL_HELD_BYTES = 96 << 20, 256 << 20
 COLLECTIVES = "it communicates with other ranks, so it cannot have a trial alone"
+_NO_GAIN = "branches do not make it faster"
+_OVER = object()
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,8 @@ class Outcome:
         return self.serial_seconds / self.seconds if self.serial_seconds and self.seconds else None
 
     def __str__(self) -> str:
-        words = (
-            f"{self.branches} branches, {self.gain:.2f}x" if not self.reason and self.gain else ""
-        )
-        words = words or f"no branches, as {self.reason}"
+        words = f"{self.branches} branches" + (f", {self.gain:.2f}x" if self.gain else "")
+        words = f"no branches, as {self.reason}" if self.reason else words
         path = self.critical_path_seconds
         return words if path is None else f"{words}; its critical path takes {1e3 * path:.2f} ms"
 
@@ -92,8 +92,8 @@ class Brancher:
         self._launches_left = AUTO_LAUNCH if self._is_auto else 1
         self._device = torch.cuda.current_device()
         self.outcome = Outcome(reason="its trial is still to come")
-        #: Memory that a kernel might write without having its address as a parameter.
-        self.state: Collection[UntypedStorage] = ()
+        #: While a trial is held on real launches, each `next` makes one.
+        self._real_trial: Iterator[None] | None = None
         self.was_asked = branching.is_on
         if not branching.is_on:
             self.decline("none were asked for")
@@ -121,9 +121,7 @@ class Brancher:
             return
         self._allocations = allocations = allocator.AllocationLog()
         with allocations.recording(self._graph), capture:
-            raw = driver.graph_being_captured(cuda.raw_stream(self._device))
-            count_nodes = functools.partial(driver.node_count, raw)
-            self._log = OperatorLog(count_nodes, allocations.mark, self._branching.held_bytes)
+            self._log = OperatorLog(allocations.mark, self._branching.held_bytes)
             try:
                 with self._log:
                     yield self._log
@@ -140,40 +138,67 @@ class Brancher:
             if not self._launches_left:
                 self._hold_trial()
                 cuda.release_cached_memory()
-        self.launch_serially()
+        if self._real_trial is None or next(self._real_trial, _OVER) is _OVER:
+            self._real_trial = None
+            self.launch_serially()
 
     def _hold_trial(self) -> None:
         start, log, allocations = time.perf_counter(), self._log, self._allocations
         del self._log, self._allocations
         with torch.cuda.device(self._device), torch.no_grad(), modes.untraced():
-            topology = Topology(self._graph.raw_cuda_graph(), log.operators, allocations.allocated)
-            try:
-                checkpoint = self._checkpoint(topology, log, allocations)
-            except CannotUndo as reason:
-                self.outcome = Outcome(reason=str(reason))
-            else:
-                with contextlib.closing(Trial(self._graph, topology, checkpoint)) as trial:
-                    self.outcome, differences = self._choose(trial)
-                if differences:
-                    words = f"{differences} of its results differ with branches"
-                    self._branching.on_difference(Mismatch(Cause.BRANCHES, words))
+            topology = Topology(self._graph.raw_cuda_graph(), log.operators, allocations)
+            if reason := _why_serial(topology):
+                self.outcome = Outcome(reason=reason)
+            elif not (log.is_undoable and self._rehearse(topology, log, allocations)):
+                self._real_trial = self._time_real_launches(topology)
         logger.info(
             "A trial of branches took %.2f s: %s.", time.perf_counter() - start, self.outcome
         )
 
-    def _checkpoint(
+    def _rehearse(
         self, topology: Topology, log: OperatorLog, allocations: allocator.AllocationLog
-    ) -> Checkpoint:
-        if not topology.has_only_plain_nodes:
-            raise CannotUndo("it has events, host calls or allocations among its nodes")
-        chains = (scheduler.critical_path(s.needs, [1] * len(s.needs)) for s in topology.stretches)
-        if sum(map(len, chains)) == sum(len(stretch.needs) for stretch in topology.stretches):
-            raise CannotUndo("no two of its operators are known to be independent")
-        state = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in self.state]
+    ) -> bool:
+        """Hold the trial with launches that are undone. Say whether there was memory for that."""
         external = *log.external, *allocations.inherited
-        return Checkpoint(
-            Footprint(log.operators, allocations.allocated, external, topology.opaque, state)
-        )
+        try:
+            checkpoint = Checkpoint(Footprint(log.operators, allocations.allocated, external))
+            with contextlib.closing(Trial(self._graph, topology, checkpoint)) as trial:
+                self.outcome, differences = self._choose(trial)
+        except torch.OutOfMemoryError:
+            return False
+        if differences:
+            words = f"{differences} of its results differ with branches"
+            self._branching.on_difference(Mismatch(Cause.BRANCHES, words))
+        return True
+
+    def _time_real_launches(self, topology: Topology) -> Iterator[None]:
+        """Decide with no extra launch, for a graph whose kernels may change anything."""
+        streams, stretches = self._streams[-1], topology.stretches
+        schedules = [scheduler.schedule(s.needs, s.estimated_seconds, streams) for s in stretches]
+        if not self._is_auto:
+            self._rewire(topology.rewired(schedules))
+            self.outcome = Outcome(streams)
+            return
+        serial = yield from self._timed_launches()
+        self._rewire(topology.rewired(schedules))
+        seconds = yield from self._timed_launches()
+        self.outcome = Outcome(streams, None, serial, seconds)
+        if seconds > (1 - LEAST_GAIN) * serial:
+            self._rewire(topology.edges)
+            self.outcome = Outcome(1, _NO_GAIN, serial, serial)
+
+    def _timed_launches(self) -> Generator[None, None, float]:
+        best = math.inf
+        for _ in range(TIMED_LAUNCHES):
+            with cuda.Stopwatch() as stopwatch:
+                self.launch_serially()
+            best = min(best, stopwatch.seconds)
+            yield
+        return best
+
+    def _rewire(self, edges: Sequence[driver.Edge]) -> None:
+        driver.set_edges(self._graph.raw_cuda_graph(), edges)
+        self._graph.instantiate()
 
     def _choose(self, trial: Trial) -> tuple[Outcome, int]:
         """Rewire the graph if that is right and worth it. Also count the results that differed."""
@@ -190,12 +215,20 @@ class Brancher:
             candidates.append((trial.seconds(executable), streams, edges, executable))
         seconds, streams, edges, executable = min(candidates, key=lambda each: each[:2])
         if self._is_auto and seconds > (1 - LEAST_GAIN) * serial:
-            return Outcome(1, "branches do not make it faster", serial, serial, critical_path), 0
+            return Outcome(1, _NO_GAIN, serial, serial, critical_path), 0
         reordered = topology.rewired([scheduler.most_reordered(needs) for needs, _ in timed])
         for each in (trial.build(reordered), executable):
             if differences := trial.results(each).count_differences(expected):
                 reason = "its results differ with branches"
                 return Outcome(1, reason, serial, serial, critical_path), differences
-        driver.set_edges(self._graph.raw_cuda_graph(), edges)
-        self._graph.instantiate()
+        self._rewire(edges)
         return Outcome(streams, None, serial, seconds, critical_path), 0
+
+
+def _why_serial(topology: Topology) -> str | None:
+    if not topology.has_only_plain_nodes:
+        return "it has events, host calls or allocations among its nodes"
+    chains = (scheduler.critical_path(s.needs, [1] * len(s.needs)) for s in topology.stretches)
+    if sum(map(len, chains)) == sum(len(stretch.needs) for stretch in topology.stretches):
+        return "no two of its operators are known to be independent"
+    return None

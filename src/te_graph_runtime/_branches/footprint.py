@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from .._compat import allocator, driver, torch_private
+from .._compat import allocator, torch_private
 from .._core import memory
 from .operator_log import LoggedOperator
 from .spans import Span, SpanSet
-from .topology import addresses_in
 
 #: After a kernel that adds in any order, the size of a result may differ by this part. That is
 #: wide because some gradients are nothing but rounding. A lost dependency gives zeros.
 TOLERANCE = 0.25
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-
-
-class CannotUndo(Exception):
-    """A launch may change something that cannot be saved. The message says what."""
 
 
 class Footprint:
@@ -31,28 +26,16 @@ class Footprint:
         operators: Sequence[LoggedOperator],
         allocated: Sequence[Sequence[Span]],
         external: Iterable[Span],
-        opaque: Sequence[int],
-        state: Collection[Span],
     ) -> None:
-        """`external` memory had its contents before the capture. The `opaque` nodes may write
-        to all that their parameters point to, and to the `state`."""
+        """`external` memory had its contents before the capture."""
         self.scratch = SpanSet(span for spans in allocated for span in spans)
         written = [span for operator in operators for span in operator.writes]
-        if opaque:
-            written += (*state, *self._blocks_at(addresses_in(opaque)))
         kept = [part for span in written for part in self.scratch.outside(span)]
         kept += (part for span in external for part in self.scratch.within(span))
         self.kept = SpanSet(kept)
         self.exact: list[tuple[Span, torch.dtype]] = []
         self.inexact: list[tuple[Span, torch.dtype]] = []
         self._find_results(operators, allocated)
-
-    def _blocks_at(self, addresses: Iterable[int]) -> Iterable[Span]:
-        blocks = SpanSet(allocator.blocks())
-        for address in (address for address in addresses if address not in self.scratch):
-            yield from (found := blocks.meeting((address, address + 1)))
-            if not found and driver.allocation_at(address):
-                raise CannotUndo("one of its kernels uses memory that torch did not allocate")
 
     def _find_results(
         self, operators: Sequence[LoggedOperator], allocated: Sequence[Sequence[Span]]
@@ -67,12 +50,13 @@ class Footprint:
             exact_count, position = exact_count + 1, operator.nodes.stop
         covered = SpanSet()
         for index, operator in reversed(list(enumerate(operators))):
+            is_result = operator.nodes and operator.is_understood
             for span, dtype in operator.writes.items() if operator.nodes else ():
                 if not covered.meeting(span):
                     covered.add(span)
                     if index < exact_count:
                         self.exact.append((span, dtype))
-                    elif dtype.is_floating_point and dtype.itemsize > 1:
+                    elif is_result and dtype.is_floating_point and dtype.itemsize > 1:
                         self.inexact.append((span, dtype))
             for span in allocated[operator.mark]:
                 covered.add(span)
@@ -84,10 +68,7 @@ class Checkpoint:
     def __init__(self, footprint: Footprint) -> None:
         self._targets = [allocator.tensor_at(*span) for span in footprint.kept]
         self._scratch = [allocator.tensor_at(*span) for span in footprint.scratch]
-        try:
-            self._saved = memory.joint_copy(self._targets)
-        except torch.OutOfMemoryError:
-            raise CannotUndo("there is no memory for a copy of what it overwrites") from None
+        self._saved = memory.joint_copy(self._targets)
         self._exact = [
             allocator.tensor_at(*span, _INTEGERS[min(dtype.itemsize, 4)])
             for span, dtype in footprint.exact

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,29 +9,19 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from .._compat import modes
 from .._core import memory
+from .._tracing import known_operators
 from .._tracing.memory_trace import tensors_in
 from .._tracing.storage_log import StorageLog
 from .spans import Span
 from .splitting import run_in_parts
-
-#: Their libraries keep buffers or state that no argument shows.
-_STATEFUL = re.compile(
-    "linalg(?!_vector_norm)|fft|sparse|rnn|lstm|cholesky|solve|geqrf|ormqr|cslt|grouped|nested"
-)
-#: Their kernels may add with atomics, in any order.
-_NONDETERMINISTIC = re.compile(
-    "(attention|convolution|pool|upsample|pad|sampler|ctc_loss|embedding_bag).*backward"
-    "|index_(put|add|reduce|copy)|scatter|put_?$|bincount|histc|cumsum|nll_loss2d|median|kthvalue"
-)
 
 
 @dataclass
 class LoggedOperator:
     """One call of an operator under capture."""
 
-    name: str
+    operator: Any
     #: The positions of the nodes that it added to the graph.
     nodes: range
     #: The number of the allocator's mark that came just before it.
@@ -45,18 +33,16 @@ class LoggedOperator:
 
     @property
     def is_deterministic(self) -> bool:
-        return self.is_understood and not _NONDETERMINISTIC.search(self.name)
+        return self.is_understood and known_operators.is_deterministic(self.operator)
 
 
 class OperatorLog(StorageLog):
     """Sees the operators that go through the dispatcher. Other kernels show as unclaimed nodes."""
 
-    def __init__(
-        self, count_nodes: Callable[[], int], mark: Callable[[], int], held_bytes: int
-    ) -> None:
+    def __init__(self, mark: Callable[[], int], held_bytes: int) -> None:
         """The memory that was used last stays allocated, up to `held_bytes`."""
         super().__init__()
-        self._count_nodes, self._mark, self._most_held = count_nodes, mark, held_bytes
+        self._mark, self._most_held = mark, held_bytes
         self.operators: list[LoggedOperator] = []
         #: What was used that no operator had made.
         self.external: set[Span] = set()
@@ -72,15 +58,15 @@ class OperatorLog(StorageLog):
         return run_in_parts(self._run_part, func, args, kwargs)
 
     def _run_part(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        mark, first = self._mark(), self._count_nodes()
-        result = func(*args, **kwargs)
-        name, nodes = modes.schema_of(func).name, range(first, self._count_nodes())
+        mark = self._mark()
+        result, nodes = self._captured(func, args, kwargs)
         are_plain = all(map(memory.is_plain, tensors_in((*args, *kwargs.values(), result))))
-        logged = LoggedOperator(name, nodes, mark, are_plain and _is_understood(name))
-        for tensor, storage, is_written, is_external in self._uses(func, args, kwargs, result):
+        logged = LoggedOperator(func, nodes, mark, are_plain and known_operators.is_known(func))
+        uses = self._uses(func, args, kwargs, result, nodes)
+        for tensor, storage, is_written, is_external in uses:
             if not tensor.is_cuda:  # A copy to or from pinned memory.
                 logged.is_understood &= not (tensor.dim() or tensor.is_pinned())
-            elif tensor.numel():
+            elif tensor.numel() and storage.nbytes():
                 span = memory.span_of(tensor)
                 if is_written:
                     logged.writes[span] = tensor.dtype
@@ -99,8 +85,3 @@ class OperatorLog(StorageLog):
             self._held[storage] = size
             while self._held_bytes > self._most_held:
                 self._held_bytes -= self._held.pop(next(iter(self._held)))
-
-
-@functools.cache
-def _is_understood(name: str) -> bool:
-    return name.startswith("aten::") and not _STATEFUL.search(name)

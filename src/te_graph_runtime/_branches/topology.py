@@ -5,7 +5,7 @@ Note [Branches]
 The capture is an ordinary one, on one stream, so the graph is a chain. Only its edges are changed
 afterwards. The kernels, their parameters, their addresses and their random numbers all stay.
 
-A *stretch* is a part of the chain that consists of understood operators, and that no edge enters
+A *stretch* is a part of the chain that consists of `known_operators`, and that no edge enters
 or leaves in between. Its first and last operator keep their edges to the rest of the graph, and
 all others run between those two, in any order that their memory allows::
 
@@ -18,7 +18,8 @@ So whatever is not understood is a barrier, and keeps every order that it had. T
 kernel that no operator claims, and for a fork to or a join from a stream of the user's.
 
 An operator's memory is its tensors, all that the allocator gave out while it ran, and any other
-allocation that the parameters of a library's kernel point into, such as cuBLAS's workspace.
+allocation that the parameters of a library's kernel point into, such as cuBLAS's workspace. That
+may itself have been allocated under the capture, by the first product on a stream.
 Dependencies go by address, so they cover memory that is freed and used again.
 """
 
@@ -29,7 +30,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from .._compat import driver
+from .._compat.allocator import AllocationLog
 from .._compat.driver import Edge, NodeType
+from .._tracing import known_operators
 from . import scheduler
 from .operator_log import LoggedOperator
 from .scheduler import Access, Placement
@@ -38,6 +41,9 @@ from .spans import Span, SpanSet
 #: Mangled names of torch's own kernels, which use only tensors.
 _ATEN = ("_ZN2at6native", "_ZN2at4cuda")
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 32, 1 << 57
+_WORKSPACE_BYTES = 1 << 20
+#: An operator's time where it cannot be measured: so much for each node, and for each byte that it uses.
+_NODE_SECONDS, _BYTE_SECONDS = 2.5e-6, 1e-12
 
 
 class Stretch:
@@ -46,6 +52,10 @@ class Stretch:
     def __init__(self, groups: list[list[int]], accesses: list[Access]) -> None:
         """`groups` has the nodes of each operator."""
         self.groups = groups
+        self.estimated_seconds = [
+            len(nodes) * _NODE_SECONDS + sum(b - a for a, b in (*reads, *writes)) * _BYTE_SECONDS
+            for nodes, (reads, writes) in zip(groups, accesses, strict=True)
+        ]
         self.needs = scheduler.dependencies(accesses)
         for needed in self.needs[1:]:
             needed |= set() if needed else {0}
@@ -67,9 +77,15 @@ class Topology:
     """The nodes and edges of a graph, and its stretches."""
 
     def __init__(
-        self, graph: int, operators: Sequence[LoggedOperator], allocated: Sequence[list[Span]]
+        self, graph: int, operators: Sequence[LoggedOperator], allocations: AllocationLog
     ) -> None:
-        """`allocated` is what the allocator gave out after each mark."""
+        self._allocated = allocations.allocated
+        self._workspaces = SpanSet(
+            span
+            for operator in operators
+            for span in self._temporaries(operator)
+            if span in allocations.lasting
+        )
         self.nodes, self.edges = driver.nodes(graph), driver.edges(graph)
         self._types = {node: driver.node_type(node) for node in self.nodes}
         self._incoming: dict[int, list[Edge]] = defaultdict(list)
@@ -78,12 +94,9 @@ class Topology:
             self._incoming[edge.end].append(edge)
             self._outgoing[edge.start].append(edge)
         understood = [each for each in operators if each.is_understood and each.nodes]
-        claimed = {position for each in understood for position in each.nodes}
-        #: The nodes whose memory is not known.
-        self.opaque = [node for at, node in enumerate(self.nodes) if at not in claimed]
         self.stretches = []
         for members in self._chains(understood):
-            accesses = [self._access(each, allocated[each.mark]) for each in members]
+            accesses = list(map(self.access, members))
             self.stretches.append(Stretch(list(map(self._group, members)), accesses))
 
     @property
@@ -126,16 +139,28 @@ class Topology:
         edges = self._outgoing[first]
         return len(edges) == 1 and edges == self._incoming[second]
 
-    def _access(self, operator: LoggedOperator, allocated: Sequence[Span]) -> Access:
-        writes = [*operator.writes, *allocated]
-        kernels = (n for n in self._group(operator) if self._types[n] == NodeType.KERNEL)
+    def access(self, operator: LoggedOperator) -> Access:
+        """Return the memory of an operator that is understood."""
+        nodes, writes = self._group(operator), [*operator.writes, *self._allocated[operator.mark]]
+        if known_operators.name_of(operator.operator) in known_operators.PRODUCTS:
+            # From torch 2.15, each product allocates a workspace, and most leave it unused.
+            if large := [s for s in self._temporaries(operator) if s[1] - s[0] >= _WORKSPACE_BYTES]:
+                pointed_to = SpanSet((address, address + 1) for address in addresses_in(nodes))
+                writes = [s for s in writes if s not in large or pointed_to.meeting(s)]
+        kernels = (node for node in nodes if self._types[node] == NodeType.KERNEL)
         if foreign := [n for n in kernels if not driver.kernel_name(n).startswith(_ATEN)]:
             known = SpanSet([*operator.reads, *writes])
-            hidden = (address for address in addresses_in(foreign) if address not in known)
+            hidden = [address for address in addresses_in(foreign) if address not in known]
+            writes += (s for a in hidden for s in self._workspaces.meeting((a, a + 1)))
             # Negative spans, so that these conflict with each other and not with tensors nearby.
             bases = filter(None, set(map(driver.allocation_at, hidden)))
             writes += [(-base, 1 - base) for base in bases]
         return Access(operator.reads, writes)
+
+    def _temporaries(self, operator: LoggedOperator) -> list[Span]:
+        """Return what was allocated during a call, other than for its results."""
+        results = SpanSet(operator.writes)
+        return [span for span in self._allocated[operator.mark] if not results.meeting(span)]
 
 
 def addresses_in(nodes: Sequence[int]) -> set[int]:

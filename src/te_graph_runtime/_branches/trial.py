@@ -11,7 +11,7 @@ from .._compat import cuda, driver
 from .footprint import Checkpoint, Results
 from .topology import Topology
 
-_TIMED_LAUNCHES = 3
+TIMED_LAUNCHES = 3
 _SHORTEST_KERNEL = 1.5e-6
 
 
@@ -41,7 +41,7 @@ class Trial:
 
     def seconds(self, executable: driver.Executable) -> float:
         best = math.inf
-        for _ in range(_TIMED_LAUNCHES):
+        for _ in range(TIMED_LAUNCHES):
             self.checkpoint.restore()
             with cuda.Stopwatch() as stopwatch:
                 executable.launch(self._stream.cuda_stream)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._compat import transformers
+from .._compat import cuda, transformers
 
 
 @contextlib.contextmanager
@@ -27,6 +27,7 @@ def capture_environment(device: int | None, records_grad: bool) -> Iterator[None
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_collections())
         stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(cuda.sparing_graphs())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(records_grad))
         # Handing each layer's backward to autograd's thread would take a third of the time.

@@ -93,6 +93,9 @@ class Exploration:
         passing |= memory.storages_of(trees.all_tensors([c.previous for c in steady.changes]))
         passing -= side_effects.stored_again(steady)
         findings.usage.add(steady.reads, steady.memory, self._arguments | passing)
+        findings.usage.add_writes(steady.memory)
+        findings.draws = len(steady.memory.draws) > 1 or bool(steady.memory.generators)
+        findings.updates_state_last = steady.updates_state_last and findings.is_deep
         findings.operators, findings.is_compiled = steady.operators, steady.is_compiled
         findings.has_collectives = steady.memory.has_collectives
         findings.draws_on_the_host = previous.drew_on_the_host and steady.drew_on_the_host
@@ -131,10 +134,13 @@ class Exploration:
         traced.output_attribute = next(_tensor_attributes(result), None)
         if not is_other:
             side_effects.refuse_history(traced)
+            histories = [change.value for change in findings.histories(traced.changes)]
+            roots = trees.flatten((result, histories))[0]
+            traced.note_backward(roots)
             # Nobody can read the gradient of a leaf that the forward makes and keeps to itself.
             leaves = [
                 leaf
-                for leaf in leaves_behind(trees.flatten(result)[0], since)
+                for leaf in leaves_behind(roots, since)
                 if id(leaf) in handed_out or not traced.memory.has_made(leaf)
             ]
             findings.note_leaves(inputs, leaves)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._compat import torch_private
-from .._core import attributes
+from .._core import attributes, memory
 from .._core.attributes import AttributePath, Store
 from .._core.autograd_graph import nodes_behind
 from .._core.signature import Signature
 from .._graphs import delayed_wgrad, rng
 from .._graphs.generator_roles import Role
+from .._graphs.module_state import has_a_history
 from .._guards.dependencies import Dependencies
 from .._guards.module_guard import ModuleGuard
 from .._guards.module_snapshot import ModuleSnapshot
@@ -64,7 +65,12 @@ class WarmupFindings:
         self.needs_setup_call = False
         #: What the backward reads.
         self.saved_outputs: list[int] = []
-        self.saved_parameters: list[Tensor] = []
+        self.saved_inputs: list[int] = []
+        self.saved_tensors: list[Tensor] = []
+        #: Whether the forward draws on the device, and writes state after all that it saves.
+        self.draws = self.updates_state_last = False
+        #: Attributes that had a history when the capture began, with the leaves in their place.
+        self.flowing: dict[AttributePath, Tensor] = {}
         self.is_compiled = False
         self.draws_on_the_host = self.draws_random_numbers = False
         #: The generator states that a forward moves, and those that it forks to itself.
@@ -92,12 +98,25 @@ class WarmupFindings:
         )
         return [*self.carried, *known]
 
+    def lasting_tensors(self) -> list[Tensor]:
+        """Return all that the forward reads in place, with the trainable tensors first."""
+        written, state = self.usage.written, set(map(id, self.flowing.values()))
+        tensors = {
+            id(t): t for t in (*self.leaves, *self.usage.tensors_read()) if id(t) not in state
+        }
+        return [t for t in tensors.values() if written.isdisjoint(memory.storages_of([t]))]
+
+    def histories(self, changes: Iterable[Change]) -> list[Change]:
+        """Return those of a forward's changes through which a gradient can come into it."""
+        flowing = (c for c in changes if c.how is not Store.DATA and has_a_history(c.value))
+        return list(flowing) if self.is_deep else []
+
     def read_leaves(self) -> None:
         self.leaves = [t for t in (*self.module.parameters(), *self.foreign) if t.requires_grad]
 
     def note_leaves(self, inputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
         self.read_leaves()
-        known = set(map(id, (*inputs, *self.leaves)))
+        known = set(map(id, (*inputs, *self.leaves, *self.flowing.values())))
         self.foreign += [leaf for leaf in leaves if id(leaf) not in known]
         self.read_leaves()
 

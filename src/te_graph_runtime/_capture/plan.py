@@ -53,6 +53,8 @@ class CapturePlan:
     pools: int = 1
     #: The paths of earlier captures of the module that have proved right.
     precedents: Collection[Hashable] = ()
+    #: Whether real calls have shown that the graph must be retained, and not the user's option.
+    has_learnt_to_retain: bool = False
     #: Gives a context around each captured pass.
     watching: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 

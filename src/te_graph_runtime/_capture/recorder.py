@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from .._compat import cuda, distributed, megatron, torch_private
 from .._core import attributes, autograd_graph, memory, trees
 from .._core.attributes import Store
-from .._graphs import chaining, outputs, rng
+from .._graphs import chaining, module_state, outputs, rng
 from .._graphs.generator_roles import GeneratorRoles
 from .._graphs.gradient_masks import GradientMasks
 from .._graphs.main_grad_addition import MainGradAddition
@@ -24,6 +25,7 @@ from .._tracing.attribute_state import AttributeState, Change
 from ..errors import CaptureError
 from .findings import WarmupFindings, leaves_behind
 from .plan import CapturePlan
+from .starting_values import StartingValues
 
 
 class LayerRecorder:
@@ -43,13 +45,15 @@ class LayerRecorder:
         self._flags, self._options = flags, plan.options
         #: Whether later graphs may be given the memory of the static outputs and gradients.
         self._is_weak = plan.options.reuses_buffers or plan.shared_buffers is not None
-        self._loaded = LoadedState(findings.loaded_state(), findings.required)
+        flowing = findings.flowing.keys() - findings.stored
+        self._loaded = LoadedState(findings.loaded_state(), findings.required, flowing)
         self._staging = plan.staging.get(findings.module)
         self._guard = findings.guard(moving=self._staging.parameters if self._staging else ())
         roles = findings.generator_roles
         self._roles = (
             GeneratorRoles(cuda.generator(), roles, findings.forked_roles) if roles else None
         )
+        self._start = StartingValues(plan, findings, entry, self._loaded.inputs)
         self._masks: GradientMasks | None = None
         self._addition: MainGradAddition | None = None
         #: The entry whose output is likely to be this one's input.
@@ -69,13 +73,15 @@ class LayerRecorder:
         input_copy = self._chain_forward(arguments, previous) if previous else None
         inputs = self._inputs = [*arguments, *self._loaded.inputs]
         versions = list(map(torch_private.version_of, inputs))
+        values_before = self._start.capture(inputs)
         with rng.RecomputeRng([]).captured(findings.draws_random_numbers):
             with self._collecting_state() as changes:
                 result = run()
-        picked = arguments if plan.picks_inputs else ()
-        layout = outputs.OutputLayout(result, picked, self._is_external)
-        _refuse_opaque_outputs(layout.template, findings)
-        roots = self._roots = outputs.roots_of(result, picked)
+        picked, histories = arguments if plan.picks_inputs else (), findings.histories(changes)
+        whole = module_state.with_histories(result, [change.value for change in histories])
+        layout = outputs.OutputLayout(whole, picked, self._is_external)
+        _refuse_opaque_outputs(trees.template("output", result, host=True), findings)
+        roots = self._roots = outputs.roots_of(whole, picked)
         self._returned = set(map(id, trees.flatten(result)[0]))
         mutated = [i for i, t in enumerate(inputs) if torch_private.version_of(t) != versions[i]]
         unversioned = findings.written_inputs | findings.exposed_inputs
@@ -106,7 +112,10 @@ class LayerRecorder:
             unversioned_inputs=sorted(unversioned.difference(mutated)),
             loaded=self._loaded,
             stored=self._stored(
-                [*findings.constants, *changes], graph, () if plan.is_scheduled else roots
+                [*findings.constants, *changes],
+                graph,
+                () if plan.is_scheduled else roots,
+                histories,
             ),
             outputs=tuple(self._keep(root, graph) for root in roots),
             external_outputs={i for i, root in enumerate(roots) if self._is_external(root)},
@@ -115,10 +124,20 @@ class LayerRecorder:
                 o.requires_grad if plan.has_backward else o.is_floating_point() for o in roots
             ],
             saved_outputs=[index for index in findings.saved_outputs if index < len(roots)],
-            saved_parameters=findings.saved_parameters[:1],
+            # A framework that schedules the calls reuses its inputs, as the graph has copies.
+            saved_inputs=[
+                i for i in findings.saved_inputs if i not in mutated and findings.is_deep
+            ],
+            saved_tensors=findings.saved_tensors,
             reach=_reach(inputs, roots),
-            feeds=autograd_graph.feeds(roots),
-            has_trainable_parameters=bool(self._leaves),
+            output_sources=autograd_graph.sources_among(roots),
+            sharing=autograd_graph.sharing_saved_tensors(roots),
+            leaves=self._leaves,
+            eager=self._start.eager_route(),
+            values_before=values_before,
+            updates_state=findings.is_deep and bool(findings.usage.written),
+            updates_state_last=findings.updates_state_last,
+            has_learnt_to_retain=plan.has_learnt_to_retain,
             draws_random_numbers=findings.draws_random_numbers,
             draws_on_the_host=findings.draws_on_the_host,
             grad_mode=False if is_forward_only else findings.grad_mode,
@@ -221,7 +240,7 @@ class LayerRecorder:
         """Yield a list of what the block stores on modules. They get back what they had."""
         findings = self._findings
         changes: list[Change] = []
-        with self._guard.forgetting_changes(), self._loaded.installed():
+        with self._guard.forgetting_changes(), self._loaded.installed(self._loaded.inputs):
             states = [AttributeState(m, findings.is_deep) for m in findings.usage.reads]
             try:
                 yield changes
@@ -233,9 +252,14 @@ class LayerRecorder:
             attributes.declare_state(change.path, change.how)
 
     def _stored(
-        self, changes: Sequence[Change], graph: CapturedGraph, roots: Sequence[Tensor] = ()
+        self,
+        changes: Sequence[Change],
+        graph: CapturedGraph,
+        roots: Sequence[Tensor] = (),
+        histories: Sequence[Change] = (),
     ) -> StoredState:
-        return StoredState(changes, roots, lambda t: self._keep(t, graph), self._is_external)
+        keep = functools.partial(self._keep, graph=graph)
+        return StoredState(changes, roots, keep, self._is_external, histories)
 
     def _keep(self, tensor: Tensor, graph: CapturedGraph) -> Tensor:
         tensor = distributed.completed(tensor)

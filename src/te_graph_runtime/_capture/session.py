@@ -26,12 +26,13 @@ import torch
 from torch import Tensor, nn
 
 from .._branches.brancher import COLLECTIVES, Brancher, Branching
-from .._compat import cuda, distributed
-from .._core import arguments, trees
+from .._compat import cuda, distributed, library_memory, te
+from .._core import arguments, attributes, trees
+from .._core.attributes import AttributePath, Store
 from .._core.fallbacks import FOR_SAMPLES, Reporter
 from .._core.log import logger
 from .._core.schedule import Pass, Step
-from .._core.signature import Parameters, Signature
+from .._core.signature import FIRST_MICROBATCH, REPLAY_KEYWORDS, Parameters, Signature
 from .._graphs.generator_roles import tracked_generators
 from .._graphs.pool import Pool
 from .._graphs.records import CapturedGraph, CapturedLayer
@@ -66,6 +67,10 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         cuda.reserve_blas_workspaces(self.stream)
         self._names = arguments.names_of(plan.modules)
         self._findings = _blank_findings(plan)
+        self._cleanup = contextlib.ExitStack()
+        self._leaves: dict[AttributePath, Tensor] = {}
+        for findings in self._findings.values():
+            self._cut_histories(findings)
         self._copy_flags = torch.zeros(len(plan.args), 2, dtype=torch.bool, device=cuda.TYPE)
         self._warmup_passes: dict[int, WarmupPass] = {}
         self._recorders: dict[int, LayerRecorder] = {}
@@ -79,6 +84,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         """Let go of every tensor and graph, even if a traceback keeps the session alive."""
         self.phase = Phase.FINISHED
         self._progress.close()
+        self._cleanup.close()
         for table in (self._findings, self._warmup_passes, self._recorders, self.graphs):
             table.clear()
 
@@ -105,6 +111,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
     ) -> Iterator[None]:
         """Capture what the block launches as the graph of this pass."""
         if self.phase is Phase.WARMUP:
+            cuda.reserve_blas_workspaces(self.stream)  # Warm-up may have freed another's graph.
             torch.cuda.empty_cache()  # The pool cannot use what warm-up left in the cache.
         self._advance(Phase.CAPTURE)
         is_backward = step.kind is Pass.BACKWARD
@@ -116,15 +123,15 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         findings, options = self._findings[step.entry], self.plan.options
         reporter, name = Reporter(options.policy, FOR_SAMPLES), self._names[step.layer]
         branching = Branching.chosen(options.branches, reporter, name, self.plan.pools)
-        graph = cuda.new_graph(options.keep_graph or branching.is_on)
-        with torch.cuda.stream(self.stream):
-            self._prepare(step, findings)
-            index = pool.add(graph, self.stream.cuda_stream)
         self._rng = RecomputeRng(findings.rng_plan if is_backward else [])
         generators = [*generators, *findings.usage.generators.values(), *self._rng.spares]
         generators += [
             g for role, g in tracked_generators().items() if role in findings.generator_roles
         ]
+        graph = cuda.new_graph(options.keep_graph or branching.is_on, len(generators))
+        with torch.cuda.stream(self.stream):
+            self._prepare(step, findings)
+            index = pool.add(graph, self.stream.cuda_stream)
         self._previous = next(reversed(self.graphs), None)
         brancher = Brancher(graph, branching, findings.is_compiled)
         if findings.has_collectives or findings.process_groups:
@@ -174,8 +181,9 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
 
         step = self._current()
         if self.phase is Phase.WARMUP:
-            if (warmup := self._warmup_passes.pop(step.entry, None)) and outputs:
-                warmup.backward(run)
+            if (warmup := self._warmup_passes.pop(step.entry, None)) and (outputs or warmup.stored):
+                grads = *gradients, *map(torch.zeros_like, warmup.stored)
+                warmup.backward(functools.partial(run, (*outputs, *warmup.stored), grads))
         elif graph := self.graphs.get(step):
             buffers = dict(zip(map(id, outputs), gradients, strict=True))
             recorder = self._recorders[step.entry]
@@ -192,8 +200,16 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         torch.cuda.synchronize()
         subject, seconds = arguments.span_of(self._names), time.perf_counter() - self._start
         logger.info("Captured %d graphs of %s in %.2f s.", len(self.graphs), subject, seconds)
-        records = [self._recorders[entry].record for entry in sorted(self._recorders)]
-        return [dataclasses.replace(r, last_index=r.forward.pool.last_index) for r in records]
+        return [
+            dataclasses.replace(
+                recorder.record,
+                last_index=recorder.record.forward.pool.last_index,
+                check_libraries=library_memory.guard(
+                    self._findings[entry].usage.libraries, self._device
+                ),
+            )
+            for entry, recorder in sorted(self._recorders.items())
+        ]
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         result = self.plan.call(module, *args, **kwargs)
@@ -201,6 +217,20 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         for tensor in trees.all_tensors(result):
             distributed.completed(tensor)
         return result
+
+    def _cut_histories(self, findings: WarmupFindings) -> None:
+        """Have what was computed for the modules beforehand, such as a weight by a hook, be state
+        that each replay loads. The passes get a leaf in its place."""
+        for module in findings.module.modules() if findings.is_deep else ():
+            for name, value in list(vars(module).items()):
+                path = AttributePath(module, (name,))
+                if isinstance(value, Tensor) and (value.grad_fn or value is self._leaves.get(path)):
+                    if value.grad_fn is not None:
+                        self._cleanup.callback(path.store, Store.ASSIGN, value)
+                        self._leaves[path] = value.detach().requires_grad_()
+                        path.store(Store.ASSIGN, self._leaves[path])
+                        attributes.declare_state(path, Store.ASSIGN)
+                    findings.flowing[path] = self._leaves[path]
 
     def _explore_all(self) -> None:
         """Take the layers in turn for each pass, since one may read what another stores."""
@@ -263,8 +293,12 @@ def _blank_findings(plan: CapturePlan) -> dict[int, WarmupFindings]:
     findings = {}
     for entry, layer in {step.entry: step.layer for step in plan.steps}.items():
         call = plan.args[entry], plan.kwargs[entry]
-        signature = Signature(parameters[layer], *call, plan.options.caches_weights)
         managed = plan.is_scheduled or plan.has_capture_hooks
+        # A forward of the user's own may do anything with that keyword.
+        is_known = managed or plan.options.caches_weights or te.is_own(plan.modules[layer])
+        is_free = is_known or not parameters[layer].takes_first_microbatch
+        free = REPLAY_KEYWORDS if is_free else REPLAY_KEYWORDS - {FIRST_MICROBATCH}
+        signature = Signature(parameters[layer], *call, plan.options.caches_weights, free)
         blank = WarmupFindings(plan.modules[layer], signature, entry, managed)
         findings[entry] = shared.setdefault((layer, signature.key), blank)
     return findings

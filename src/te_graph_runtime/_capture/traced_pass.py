@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Hashable, Iterable, Iterator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._compat import cuda, modes
+from .._compat import cuda, modes, torch_private
 from .._core import trees
-from .._core.attributes import AttributePath
+from .._core.attributes import AttributePath, Store
+from .._core.autograd_graph import nodes_behind
 from .._tracing import generators
 from .._tracing.attribute_state import AttributeState, Change
 from .._tracing.attribute_trace import AttributeTrace
 from .._tracing.operator_trace import OperatorTrace
 from .state_restorer import StateRestorer
+
+#: Watching for extensions slows a pass, so it is left out for the modules that have called none.
+_without_extensions: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class TracedPass:
@@ -34,21 +39,30 @@ class TracedPass:
         self.reassigned: dict[nn.Module, set[str]] = {}
         #: The attributes that it set to something without tensors, such as None or a flag.
         self.constants: dict[AttributePath, Any] = {}
-        self.drew_on_the_host = False
+        self.drew_on_the_host = self.updates_state_last = False
         #: The name of an attribute in which it left a tensor on one of its outputs.
         self.output_attribute: str | None = None
 
     @contextlib.contextmanager
-    def running(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+    def running(self, modules: Iterable[nn.Module], is_forward: bool = True) -> Iterator[None]:
         """Trace the block. Other modules than these are met when it first touches them."""
         self._given = set(modules := list(modules))
         for module in modules:
             self._note(module)
+        may_call = self._is_deep and not (is_forward and _without_extensions >= self._given)
         on_the_host = list(self._restorer.host_generators)
         positions = list(map(generators.position, on_the_host))
         try:
-            with modes.uncompiled(), self._attributes.watching(), self._operators, self.memory:
+            with (
+                modes.uncompiled(),
+                self.memory.watching_extensions() if may_call else contextlib.nullcontext(),
+                self._attributes.watching(),
+                self._operators,
+                self.memory,
+            ):
                 yield
+            if is_forward and not self.memory.has_called_an_extension:
+                _without_extensions.update(modules)
         finally:
             for module, before in self._before.items():
                 self.changes += before.changes()
@@ -61,6 +75,15 @@ class TracedPass:
         self.drew_on_the_host = positions != list(map(generators.position, on_the_host)) or any(
             generator.device.type != cuda.TYPE for generator in self.memory.generators.values()
         )
+
+    def note_backward(self, roots: Sequence[Tensor]) -> None:
+        """Compare the forward's writes with what it has saved for the backward of these."""
+        first = self.memory.first_node_after_writes
+        nodes = (node for node in nodes_behind(roots) if torch_private.saves_tensors(node))
+        is_followed = first is None or any(torch_private.node_number(n) >= first for n in nodes)
+        is_carried = any(c.path.name in self.reads.get(c.path.module, ()) for c in self.changes)
+        grows = any(change.how is Store.APPEND for change in self.changes)
+        self.updates_state_last = is_carried or grows or not is_followed
 
     def keep_only(self, modules: Iterable[nn.Module]) -> None:
         """Forget the other modules, such as those that the forward builds for one call."""

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from .._compat import distributed, megatron, torch_private
-from .._core import memory
+from .._core import memory, trees
 from .._core.autograd_graph import nodes_behind
-from .._graphs import outputs, rng
+from .._graphs import module_state, outputs, rng
+from .._tracing.attribute_state import AttributeState
 from . import side_effects
 from .findings import WarmupFindings
 from .state_restorer import StateRestorer
@@ -29,19 +30,26 @@ class WarmupPass:
 
     def forward(self, run: Callable[[], Any], inputs: Sequence[Tensor], picks_inputs: bool) -> Any:
         self._rng, hooks = rng.RngObserver(), torch_private.hooks_registered()
-        with self._rng.forward(), distributed.noting_groups(self._findings.process_groups):
+        findings = self._findings
+        states = list(map(AttributeState, {path.module: None for path in findings.stored}))
+        with self._rng.forward(), distributed.noting_groups(findings.process_groups):
             result = run()
+        histories = findings.histories(change for state in states for change in state.changes())
+        whole = module_state.with_histories(result, [change.value for change in histories])
         self._has_hooks = hooks != torch_private.hooks_registered()
         self._findings.draws_random_numbers |= bool(self._rng.roles)
         self._findings.generator_roles = set(self._rng.roles)
         self._inputs = inputs
-        self._roots = outputs.roots_of(result, inputs if picks_inputs else ())
+        self._roots = outputs.roots_of(whole, inputs if picks_inputs else ())
+        stored = trees.flatten([change.value for change in histories])[0]
+        #: What the forward has stored that needs a backward, though the driver does not know it.
+        self.stored = [tensor for tensor in stored if tensor.requires_grad]
         return result
 
     def backward(self, run: Callable[[], None]) -> None:
-        findings, roots = self._findings, self._roots
+        findings, roots, inputs = self._findings, self._roots, self._inputs
         is_first, findings.has_run_backward = not findings.has_run_backward, True
-        watched = [*roots, *findings.leaves] if is_first else []
+        watched = [*roots, *inputs, *findings.lasting_tensors()] if is_first else []
         is_traced = is_first and self._runs_users_code()
         counts = list(map(_reference_count, watched))
         with self._rng.backward(), self._traced() if is_traced else contextlib.nullcontext():
@@ -54,7 +62,9 @@ class WarmupPass:
             # The backward frees what it read.
             freed = [i for i, t in enumerate(watched) if _reference_count(t) < counts[i]]
             findings.saved_outputs = [i for i in freed if i < len(roots)]
-            findings.saved_parameters = [watched[i] for i in freed if i >= len(roots)]
+            count = len(roots) + len(inputs)
+            findings.saved_inputs = [i - len(roots) for i in freed if len(roots) <= i < count]
+            findings.saved_tensors = [watched[i] for i in freed if i >= count]
         findings.rng_plan = self._rng.plan
         findings.draws_random_numbers |= bool(self._rng.roles)
 
@@ -68,7 +78,7 @@ class WarmupPass:
     @contextlib.contextmanager
     def _traced(self) -> Iterator[None]:
         findings, traced = self._findings, TracedPass(self._restorer, is_deep=True)
-        with traced.running(list(findings.usage.reads)):
+        with traced.running(list(findings.usage.reads), is_forward=False):
             yield
         traced.keep_only(findings.usage.reads)
         grads = (g for t in findings.leaves for g in (t.grad, megatron.main_grad(t)))

@@ -34,6 +34,8 @@ class AllocationLog:
         self.allocated: list[list[tuple[int, int]]] = []
         #: What was freed without having been allocated since the first mark.
         self.inherited: list[tuple[int, int]] = []
+        #: What was allocated, and was still in use at the end.
+        self.lasting: set[tuple[int, int]] = set()
 
     @contextlib.contextmanager
     def recording(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
@@ -64,7 +66,6 @@ class AllocationLog:
         marks = [i for i, e in enumerate(events) if self._is_mark(e) and e["action"] == "alloc"]
         if len(marks) < self._marks:
             return
-        live = set()
         for event in events[marks[-self._marks] :]:
             span, is_new = (
                 (event["addr"], event["addr"] + event["size"]),
@@ -76,22 +77,14 @@ class AllocationLog:
                 continue
             elif is_new:
                 self.allocated[-1].append(span)
-                live.add(span)
-            elif span not in live:
+                self.lasting.add(span)
+            elif span in self.lasting:
+                self.lasting.remove(span)
+            else:
                 self.inherited.append(span)
 
     def _is_mark(self, event: dict[str, Any]) -> bool:
         return bool(event["size"] == _MARK_SIZE and event["stream"] == self._stream)
-
-
-def blocks() -> list[tuple[int, int]]:
-    """Return the addresses of all the allocator's blocks on this device, in use or not."""
-    found = []
-    for segment in torch.cuda.memory_snapshot():
-        start = segment["address"]
-        for block in segment["blocks"] if segment["device"] == torch.cuda.current_device() else ():
-            found.append((start, start := start + block["size"]))
-    return sorted(found)
 
 
 def tensor_at(start: int, end: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:

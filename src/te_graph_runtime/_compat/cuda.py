@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from . import driver, torch_private
 
@@ -24,8 +25,12 @@ is_capturing = torch_private.stream_is_capturing if available() else bool
 
 # torch's pinned-memory allocator keeps a pointer to a graph whose capture CUDA aborted.
 _aborted: list[torch.cuda.CUDAGraph] = []
-# Graphs that were collected during a capture. They go with the next that is made or freed.
+# Graphs that were freed or collected during a capture. They go when our next capture ends.
 _undestroyed: list[torch.cuda.CUDAGraph] = []
+_sparing: list[None] = []
+_TORCH = TorchVersion(".".join(torch.__version__.split(".")[:2]))
+#: Before, a capture makes the draws of every other thread raise.
+CAPTURES_HOLD_THE_GENERATOR = _TORCH < "2.12"
 
 
 def autocast_dtype() -> torch.dtype | None:
@@ -86,10 +91,10 @@ def can_rewire_graphs() -> bool:
     return torch.cuda.is_available() and driver.is_new_enough()
 
 
-def captured_node_count() -> int:
-    """Count the nodes of the graph that the current stream is being captured into."""
+def node_counter() -> Callable[[], int]:
+    """Return a function that counts the nodes of the graph that is being captured."""
     graph = driver.graph_being_captured(raw_stream(torch.cuda.current_device()))
-    return driver.node_count(graph) if graph else 0
+    return functools.partial(driver.node_count, graph)
 
 
 def is_host_scalar(tensor: torch.Tensor, group: dict[str, Any]) -> bool:
@@ -97,16 +102,37 @@ def is_host_scalar(tensor: torch.Tensor, group: dict[str, Any]) -> bool:
     return tensor.is_cpu
 
 
-def new_graph(keep_graph: bool) -> torch.cuda.CUDAGraph:
-    _undestroyed.clear()
-    return _graph_type()(keep_graph)  # type: ignore[no-any-return]
+def new_graph(keep_graph: bool, generators: int = 0) -> torch.cuda.CUDAGraph:
+    """`generators` is the number of generator states that its capture will be given."""
+    room = (generators + 8,) if _TORCH >= "2.16" else ()
+    return _graph_type()(keep_graph, *room)  # type: ignore[no-any-return]
 
 
 def destroy(graph: torch.cuda.CUDAGraph) -> None:
-    if is_capturing():
+    if _sparing or is_capturing():
         _undestroyed.append(graph)
     else:
+        _wait_for_draws(graph)
         graph.reset()
+
+
+@contextlib.contextmanager
+def sparing_graphs() -> Iterator[None]:
+    """Destroy no graph of ours before the block ends. From torch 2.12 that frees the cuBLAS
+    workspaces of its capture stream, and the next product would put new ones anywhere."""
+    _sparing.append(None)
+    try:
+        yield
+    finally:
+        _sparing.pop()
+        while _undestroyed and not (_sparing or is_capturing()):
+            destroy(_undestroyed.pop())
+
+
+def _wait_for_draws(graph: Any) -> None:
+    """From torch 2.16, a graph frees its seeds without regard for launches that are not Python's."""
+    if getattr(graph, "_get_rng_state_buffers", tuple)():
+        torch.cuda.synchronize()
 
 
 def reserve_pool(pool: Any) -> object:
@@ -132,10 +158,10 @@ def _graph_type() -> type:
 
         def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
             if not finalizing():
-                if is_capturing():
+                if _sparing or is_capturing():
                     _undestroyed.append(self)
                     return
-                _undestroyed.clear()
+                _wait_for_draws(self)
             getattr(super(), "__del__", bool)()
 
     return Graph
@@ -182,8 +208,13 @@ class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
 
 @functools.cache
 def shared_stream(device: int) -> torch.cuda.Stream:
-    """Return one stream for all captures, as each new stream costs a set of cuBLAS workspaces."""
-    return torch.cuda.Stream(device)
+    """Return one stream for all captures, as each new stream costs a set of cuBLAS workspaces.
+
+    It is not from ``torch.cuda.Stream()``, which hands the same 32 streams to everyone in turn.
+    """
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().synchronize()  # This gives the thread the device's context.
+        return torch.cuda.ExternalStream(driver.new_stream(), device)
 
 
 @functools.cache
@@ -194,10 +225,13 @@ def _workspace_pool(device: int) -> Any:
 def reserve_blas_workspaces(stream: torch.cuda.Stream) -> None:
     """Give `stream` cuBLAS workspaces in memory that is never used for anything else.
 
-    Graphs keep the workspaces' addresses, yet torch.compile's own CUDA graphs free them.
+    Graphs keep the workspaces' addresses, yet torch.compile's own CUDA graphs free them. From
+    torch 2.12 so does the end of any graph of the stream, which here drops those that it has.
     """
     device = torch.cuda.current_device()
+    torch.cuda.synchronize()  # To begin a capture, torch resets the seed that all graphs read.
     with torch.cuda.stream(stream):
+        _capture_nothing(()).reset()
         matrix = torch.zeros(16, 16, device=TYPE, dtype=torch.float16)
         torch_private.begin_allocating_to_pool(device, _workspace_pool(device))
         try:
@@ -216,8 +250,7 @@ def capturing(
 ) -> Iterator[None]:
     """Capture into `graph`. Unlike ``torch.cuda.graph``, this neither synchronises nor empties
     the cache, and after a failure it leaves CUDA and the generators usable."""
-    for state in generators:
-        graph.register_generator_state(state)
+    _register(graph, generators)
     with torch.cuda.stream(stream):
         graph.capture_begin(pool=pool, capture_error_mode=error_mode)
         try:
@@ -229,28 +262,43 @@ def capturing(
         _end(graph, pool, generators)
 
 
+def _register(graph: torch.cuda.CUDAGraph, generators: Sequence[torch.Generator]) -> None:
+    for state in generators if _TORCH < "2.14" else ():  # Later ones find them by themselves.
+        graph.register_generator_state(state)
+
+
 def _end(graph: torch.cuda.CUDAGraph, pool: Any, generators: Sequence[torch.Generator]) -> None:
+    try:
+        _end_quietly(graph)
+    except RuntimeError:
+        _recover(graph, pool, generators)
+        raise
+
+
+def _end_quietly(graph: torch.cuda.CUDAGraph) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            _recover(graph, pool, generators)
-            raise
+        graph.capture_end()
+
+
+def _capture_nothing(generators: Sequence[torch.Generator]) -> torch.cuda.CUDAGraph:
+    _register(blank := torch.cuda.CUDAGraph(), generators)
+    blank.capture_begin(capture_error_mode="relaxed")
+    _end_quietly(blank)
+    return blank
 
 
 def _recover(graph: torch.cuda.CUDAGraph, pool: Any, generators: Sequence[torch.Generator]) -> None:
     """Finish what ``capture_end`` skips when CUDA reports an error."""
     _aborted.append(graph)
-    with contextlib.suppress(RuntimeError):  # Some torch releases do this part themselves.
+    if _TORCH >= "2.14":
+        graph.reset()  # This releases its pool.
+        return
+    with contextlib.suppress(RuntimeError):  # torch 2.13 has done this part itself.
         torch_private.end_allocating_to_pool(torch.cuda.current_device(), pool)
-        torch_private.release_pool(torch.cuda.current_device(), pool)
-    # Only a capture that ends well takes the generators out of capture mode.
-    blank = torch.cuda.CUDAGraph()
-    for state in generators:
-        blank.register_generator_state(state)
-    blank.capture_begin(capture_error_mode="relaxed")
-    blank.capture_end()
+    torch_private.release_pool(torch.cuda.current_device(), pool)
+    if CAPTURES_HOLD_THE_GENERATOR:  # Only a capture that ends well lets go of it.
+        _capture_nothing(generators)
 
 
 def was_aborted(graph: torch.cuda.CUDAGraph) -> bool:

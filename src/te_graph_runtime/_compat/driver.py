@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 _OLDEST = 12040
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _MEMCPY_PARAMETERS_SIZE = 200
+_NON_BLOCKING = 1
 
 
 class NodeType(enum.IntEnum):
@@ -71,6 +72,11 @@ def _array(values: Sequence[int]) -> Any:
 
 def is_new_enough() -> bool:
     return bool(_get("cuDriverGetVersion", kind=ctypes.c_int) >= _OLDEST)
+
+
+def new_stream() -> int:
+    """Return a stream that does not wait for the default one."""
+    return int(_get("cuStreamCreate", _NON_BLOCKING))
 
 
 def graph_being_captured(stream: int) -> int:

@@ -80,6 +80,8 @@ def schema_of(operator: Any) -> Schema:
         written.update(names[:1])
     if "backward" not in name and ("training" in names or "stats" in name):  # Nor does batch norm.
         written.update(("running_mean", "running_var"))
+    if "use_input_stats" in names:  # Nor does instance norm, which inference mode leaves whole.
+        written.update(("running_mean", "running_var"))
     is_copy = name in ("aten::copy_", "aten::_to_copy")
     may_draw = torch.Tag.nondeterministic_seeded in operator.tags
     traits = is_view, is_copy, may_draw, "c10d" in operator.namespace
@@ -89,6 +91,10 @@ def schema_of(operator: Any) -> Schema:
 def is_wrapper(tensor: Tensor) -> bool:
     """Say whether a tensor keeps its data in other tensors, as a DTensor does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+#: Says whether a tensor only stands for zeros, as some second derivatives do. It has no memory.
+is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
 
 
 def inner_tensors(tensor: Any) -> dict[str, Tensor]:

@@ -252,3 +252,14 @@ def quantizer_tensors(module: nn.Module) -> list[torch.Tensor]:
     quantizers = (each for table in tables for group in table.values() for each in group or ())
     values = (value for each in quantizers for value in getattr(each, "__dict__", {}).values())
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def is_own(module: nn.Module) -> bool:
+    """Say whether a module's forward is TE's."""
+    return type(module).forward.__module__.startswith("transformer_engine.")
+
+
+def fused_weights(module: nn.Module) -> list[torch.Tensor]:
+    """Return the weights whose gradients a module itself writes to their ``main_grad``."""
+    is_fused = vars(module).get("fuse_wgrad_accumulation")
+    return [p for p in module.parameters(False) if is_fused and p.dim() > 1 and p.requires_grad]

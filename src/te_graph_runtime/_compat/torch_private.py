@@ -44,6 +44,7 @@ backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 #: False under ``torch.autograd.grad`` and ``backward(inputs=...)``.
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -169,6 +170,26 @@ def has_freed_its_buffers(node: Any) -> bool:
             except RuntimeError:
                 return True
     return False
+
+
+def saves_tensors(node: Any) -> bool:
+    """Say whether a backward without ``retain_graph`` leaves a node unfit for another."""
+    if isinstance(node, torch.autograd.function.FunctionCtx):
+        return bool(node._raw_saved_tensors)  # type: ignore[attr-defined]
+    return _has_saved_tensors(node.__class__)
+
+
+@functools.cache
+def _has_saved_tensors(kind: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind))
+
+
+def is_wanted(node: Any) -> bool:
+    """Say whether the running backward has any use for a gradient that is sent to a node."""
+    try:
+        return node is not None and will_run(node)
+    except RuntimeError:  # It is a leaf that ``torch.autograd.grad`` may have been asked about.
+        return True
 
 
 def is_accumulator(node: Any) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
+
+from .._compat import torch_private
 
 
 def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
@@ -19,12 +22,26 @@ def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
             pending += [following for following, _ in node.next_functions]
 
 
-def feeds(outputs: Sequence[Tensor]) -> dict[int, list[int]]:
-    """Return, by the index of each output from which others are computed, the indices of those."""
-    edges = {(t.grad_fn, t.output_nr): i for i, t in enumerate(outputs) if t.grad_fn is not None}
-    found: dict[int, list[int]] = {}
-    for later in edges.values() if len(edges) > 1 else ():
-        reached = {edge for node in nodes_behind([outputs[later]]) for edge in node.next_functions}
-        for edge in edges.keys() & reached:
-            found.setdefault(edges[edge], []).append(later)
+def sources_among(outputs: Sequence[Tensor]) -> dict[int, list[int]]:
+    """Return, by the index of each output that is computed from others, the indices of those that
+    it reaches without passing a third. An output comes after all of its own."""
+    edges: dict[Any, int] = {(t.grad_fn, t.output_nr): i for i, t in enumerate(outputs) if t.grad_fn}
+    found = {}
+    in_order = sorted(edges, key=lambda edge: torch_private.node_number(edge[0]))
+    for start, position in in_order if len(edges) > 1 else ():
+        pending, seen = list(start.next_functions), set()
+        while pending:
+            if (edge := pending.pop()) not in seen and edge[0] is not None:
+                seen.add(edge)
+                pending += () if edge in edges else edge[0].next_functions
+        if reached := sorted(edges[edge] for edge in seen & edges.keys()):
+            found[edges[start, position]] = reached
     return found
+
+
+def sharing_saved_tensors(outputs: Sequence[Tensor]) -> dict[int, frozenset[int]]:
+    """Return, by the index of an output, those that can have no backward after it has had one."""
+    flowing = [index for index, output in enumerate(outputs) if output.requires_grad]
+    saving = {i: filter(torch_private.saves_tensors, nodes_behind([outputs[i]])) for i in flowing}
+    nodes = {i: set(islice(each, None if len(flowing) > 1 else 1)) for i, each in saving.items()}
+    return {i: frozenset(j for j in flowing if not nodes[i].isdisjoint(nodes[j])) for i in flowing}

@@ -26,7 +26,7 @@ def parts(tensor: Tensor) -> Iterator[Tensor]:
             yield from parts(inner)
     elif tensor.layout is not torch.strided:
         yield from modes.sparse_parts(tensor)
-    elif not tensor.is_meta:
+    elif not (tensor.is_meta or modes.is_symbolic_zero(tensor)):
         yield tensor
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +41,10 @@ class Parameters:
             raise TypeError(f"got multiple values for argument {twice[0]!r}")
         return named
 
+    @property
+    def takes_first_microbatch(self) -> bool:
+        return FIRST_MICROBATCH in self.defaults or self.takes_any_keyword
+
     def for_eager(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Drop the keywords that only a replay understands."""
         return {
@@ -48,7 +52,7 @@ class Parameters:
             for name, value in kwargs.items()
             if name not in REPLAY_KEYWORDS
             or name in self.defaults
-            or (name == FIRST_MICROBATCH and self.takes_any_keyword)
+            or (name == FIRST_MICROBATCH and self.takes_first_microbatch)
         }
 
 
@@ -61,8 +65,11 @@ class Signature:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         caches_weights: bool = False,
+        free_keywords: Collection[str] = REPLAY_KEYWORDS,
     ) -> None:
-        self._parameters = parameters
+        """A call may pass the `free_keywords` even if this one has not."""
+        self._parameters, self._free_keywords = parameters, free_keywords
+        self._positional, self._keywords = len(args), list(kwargs)
         self._templates = {
             name: trees.template(name, value)
             for name, value in parameters.bind(args, kwargs).items()
@@ -95,7 +102,7 @@ class Signature:
             default = defaults.get(name, _REQUIRED)
             if value is None and default is _REQUIRED and name in kwargs:
                 continue
-            if value is default or name in REPLAY_KEYWORDS or _is_default(default, value):
+            if value is default or name in self._free_keywords or _is_default(default, value):
                 continue
             cause = Cause.UNCAPTURED_TENSOR if isinstance(value, Tensor) else Cause.KEYWORD
             problems.append(Mismatch(cause, functools.partial(_uncaptured, name, value), name))
@@ -112,6 +119,13 @@ class Signature:
             if name in named
         }
         return list(named.values())[: len(args)], {name: named[name] for name in kwargs}
+
+    def call_with(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the captured call, with these tensors for its own."""
+        return self.with_tensors([None] * self._positional, dict.fromkeys(self._keywords), tensors)
+
+    def has(self, name: str) -> bool:
+        return name in self._templates
 
 
 def shape_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

@@ -21,6 +21,7 @@ _NEARNESS = {
     Cause.SHAPE: 0,
     **dict.fromkeys((Cause.REQUIRES_GRAD, Cause.GRAD_MODE, Cause.STRUCTURE, Cause.CONSTANT), 1),
     **dict.fromkeys((Cause.ORDER, Cause.SETUP), 3),
+    Cause.BACKWARD: 4,
 }
 
 

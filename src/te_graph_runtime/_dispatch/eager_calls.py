@@ -18,6 +18,7 @@ _REPLICA = Mismatch(Cause.REPLICA, "DataParallel calls a copy of it, with weight
 #: By a call's mode: how many calls without a graph it takes for "never replayed" to be news.
 #: Validation may well come before any training.
 _PATIENCE = {True: 1, False: 1000}
+QUIET_RECOMPUTATIONS = 2
 
 
 class EagerCalls:
@@ -28,6 +29,7 @@ class EagerCalls:
     ) -> None:
         """`replays` is the callable's live list."""
         self._name, self._stats, self._reporter, self._replays = name, stats, reporter, replays
+        self.recomputations = 0
 
     @property
     def process_groups(self) -> set[Any] | None:
@@ -62,6 +64,13 @@ class EagerCalls:
 
     def error(self, mismatch: Mismatch, why_not_eager: str) -> FallbackError:
         return self._reporter.error(self._name, mismatch, why_not_eager)
+
+    def note_recomputation(self, reason: Mismatch) -> None:
+        """Count a backward that has run its forward again. A few are not worth a warning."""
+        self._stats.eager[Cause.RECOMPUTATION] += 1
+        self.recomputations += 1
+        if self.recomputations > QUIET_RECOMPUTATIONS:
+            self.report(reason, "Such a backward runs its forward again, eagerly")
 
     def note_replica(self) -> None:
         """Count a call of a copy that DataParallel has made, which is a plain eager module."""

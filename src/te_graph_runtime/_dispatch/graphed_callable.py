@@ -94,6 +94,7 @@ class GraphedCallable(GraphedForward):
         self._obstacle = obstacle
         self._auditors = {r: Auditor(r) for r in self.replays if r.record.options.audits}
         self._is_disabled = False
+        self._follow_recomputations()
         self._follow_collectives()
         self._ran_eagerly_under_hooks = False
 
@@ -105,6 +106,8 @@ class GraphedCallable(GraphedForward):
         # The default stream, which is 0, is never captured.
         stream = cuda.raw_stream(self.replays[0].device) if self.replays else 0
         selection: Selection | Mismatch | None
+        if type(region) is checkpoint.Reentrant and te.is_capturing():
+            return self._run(self.original, args, kwargs)
         if region is not None and region.is_recomputation:
             if (selection := self._select_again(region, args, kwargs)) is None:
                 return self._recompute(args, kwargs)
@@ -168,6 +171,7 @@ class GraphedCallable(GraphedForward):
         self.dispatcher.add(replay := ForwardReplay(record))
         if record.options.audits:
             self._auditors[replay] = Auditor(replay)
+        self._follow_recomputations()
         return replay
 
     def _discard(self, replay: ForwardReplay) -> None:
@@ -197,6 +201,10 @@ class GraphedCallable(GraphedForward):
     @functools.cached_property
     def _parameters(self) -> Parameters:
         return Parameters(self.original)
+
+    def _follow_recomputations(self) -> None:
+        for recomputer in filter(None, (replay.recomputer for replay in self.replays)):
+            recomputer.on_use = self.eager_calls.note_recomputation
 
     def _follow_collectives(self) -> None:
         if (groups := self.eager_calls.process_groups) is not None:
@@ -291,4 +299,5 @@ def inherit_graphs(heir: GraphedCallable, earlier: GraphedCallable, training: bo
     """Move the graphs of one mode from a module's earlier callable to its new one."""
     heir.dispatcher.adopt(earlier.dispatcher, training)
     heir._auditors |= {r: each for r, each in earlier._auditors.items() if r in heir.replays}
+    heir._follow_recomputations()
     heir._follow_collectives()

@@ -80,12 +80,6 @@ def of_record(record: CapturedLayer) -> tuple[nn.Module, Mismatch] | None:
         return record.module, record.obstacle
     if record.draws_on_the_host:
         return record.module, Mismatch(Cause.HOST_RANDOM, "it draws random numbers on the CPU")
-    for path in record.stored.dead_ends:
-        kind = type(path.module)
-        if not kind.__module__.startswith("torch."):  # Such as the weight of `spectral_norm`.
-            line = line_of(kind.forward, f"^{path.name}$")
-            words = f"{kind.__name__} keeps `{path.name}`{line}, through which a gradient may flow"
-            return path.module, Mismatch(Cause.STORED_HISTORY, words)
     return None
 
 

@@ -37,10 +37,13 @@ class CallCapturer:
         pool: UnitPool,
         precedents: Collection[Hashable],
         watching: Callable[[], contextlib.AbstractContextManager[Any]],
+        retains_graph: bool,
     ) -> CapturedLayer:
         """Capture a call under the settings that are in force now."""
         module, forward, frontend = unit.module, unit.captured, _Receiver()
-        frontend.watching = watching
+        frontend.watching, options = watching, dict(self._options)
+        if retains_graph and not options.get("retain_graph_in_backward"):
+            frontend.has_learnt_to_retain = options["retain_graph_in_backward"] = True
         frontend.shared_buffers, frontend.pools = pool.buffers, self._count_pools()
         frontend.is_forward_only = not needs_backward()
         if torch_private.in_function_forward():  # Its graph must suit both grad modes.
@@ -76,7 +79,7 @@ class CallCapturer:
                 on_fallback="silent",
                 _frontend=frontend,
                 **fp8_state.current_options(),
-                **self._options,
+                **options,
             )
         return frontend.record
 

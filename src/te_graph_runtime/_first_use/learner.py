@@ -78,6 +78,8 @@ class Learner:
         self._refused: dict[Hashable, tuple[Mismatch, float]] = {}
         #: With and without a backward: the size of the smallest call that has not fitted.
         self._too_large = {False: math.inf, True: math.inf}
+        self._retaining: set[Hashable] = set()
+        self._recomputations = 0
         self._next_review = REVIEW_INTERVAL
         self._eager_at_review: Counter[str] = Counter()
 
@@ -87,6 +89,8 @@ class Learner:
         if gainless := self.variants.gainless:
             for variant in self.variants.free(gainless.__contains__):
                 self._refuse(variant.key, NO_GAIN, math.inf)
+        if self._unit.eager_calls.recomputations != self._recomputations:
+            self._follow_recomputations()
         if self.calls >= self._next_review:
             self._review()
 
@@ -143,6 +147,14 @@ class Learner:
         *_, last = self.variants
         self.variants.remove(last.replay)
         self._block(self._module, mismatch)
+
+    def _follow_recomputations(self) -> None:
+        """Have the kinds of call that get a second backward captured again, to replay that too."""
+        self._recomputations = self._unit.eager_calls.recomputations
+        twice = (each for each in self.variants if each.replay.handle.route.has_gone_twice)
+        keys = {each.key for each in twice if not each.replay.record.options.retains_graph}
+        self._retaining |= keys
+        self.variants.free(lambda each: each.key in keys)
 
     def _device_obstacle(self) -> Mismatch | None:
         weight = next(self._module.parameters(), None)
@@ -221,7 +233,9 @@ class Learner:
         try:
             with self._variables.capturing() as trace:
                 record = shared.capturer.capture(
-                    self._unit, call.arguments, pool, self.variants.precedents(), trace.watching
+                    *(self._unit, call.arguments, pool, self.variants.precedents()),
+                    trace.watching,
+                    retains_graph=call.key in self._retaining,
                 )
             record.module_guard.of_variables = self._variables.guards[record.training].mismatch
         except torch.OutOfMemoryError:

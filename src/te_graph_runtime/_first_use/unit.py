@@ -137,7 +137,9 @@ class Unit(GraphedCallable):
     ) -> Any:
         if mismatch and mismatch.cause in (Cause.DISABLED, Cause.TRANSFORM):
             return self._eager(mismatch.cause, region, args, kwargs)
-        if mismatch and mismatch.cause is Cause.SETUP:
+        if mismatch and mismatch.cause is Cause.BACKWARD:
+            self.learner.reasons[mismatch.cause] = mismatch
+        if mismatch and mismatch.cause in (Cause.SETUP, Cause.BACKWARD):
             return super()._miss(mismatch, region, args, kwargs)
         if torch_private.backward_id() != -1:  # No capture may start inside a backward.
             return self._eager(Cause.RECOMPUTATION, region, args, kwargs)

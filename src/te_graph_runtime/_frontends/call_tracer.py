@@ -85,7 +85,8 @@ class CallTracer:
             )
             # FSDP gathers parameters by writing to memory that it frees again.
             is_sharded = any(map(fsdp.is_sharded, self._inside))
-            with modes.uncompiled(), self._undo.memory_trace(saves=not is_sharded):
+            self._memory = memory = self._undo.memory_trace(saves=not is_sharded)
+            with modes.uncompiled(), memory.watching_extensions(), memory:
                 run()
         return self._observed_calls
 
@@ -109,6 +110,7 @@ class CallTracer:
                 self._undo.rewind_touched(states)
                 return
             self._depth -= 1
+            self._memory.find_undeclared_writes()  # This bounds the copies that it holds.
             self._activations.clear()
             for child, state in states.items():
                 changes = list(state.changes())

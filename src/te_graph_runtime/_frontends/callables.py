@@ -32,6 +32,7 @@ class Frontend:
     is_forward_only = False
     #: How many pools the handle is likely to have. They share the memory that branches may take.
     pools = 1
+    has_learnt_to_retain = False
     precedents: Collection[Hashable] = ()
     watching: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     advice = FOR_SAMPLES

@@ -20,6 +20,7 @@ from .._tracing.operator_trace import Operator
 from ..errors import Mismatch
 from .chaining import InGraphCopy, SharedGradient
 from .delayed_wgrad import DelayedGradient
+from .eager_route import EagerRoute
 from .generator_roles import GeneratorRoles
 from .gradient_masks import GradientMasks
 from .main_grad_addition import MainGradAddition
@@ -136,16 +137,26 @@ class CapturedLayer:
     external_outputs: Collection[int]
     layout: OutputLayout
     differentiable: Sequence[bool]
-    #: Indices of the outputs that the backward reads.
+    #: What the backward reads: indices of outputs and of inputs, and lasting tensors.
     saved_outputs: Sequence[int]
-    #: Parameters that it reads. An optimizer steps them all, so one is enough to watch.
-    saved_parameters: Sequence[Tensor]
+    saved_inputs: Sequence[int]
+    saved_tensors: Sequence[Tensor]
     #: With several outputs: for each, the ids of the parameters and the indices of the inputs
     #: that its gradient reaches.
     reach: Sequence[frozenset[int]]
-    #: By the index of an output from which others are computed, the indices of those.
-    feeds: Mapping[int, Collection[int]]
-    has_trainable_parameters: bool
+    #: By the index of an output: those that it is computed from, and those that eager allows no
+    #: backward after its own.
+    output_sources: Mapping[int, Sequence[int]]
+    sharing: Mapping[int, frozenset[int]]
+    leaves: Sequence[Tensor]
+    #: None if no eager call can stand in for it. Static tensors hold what the inputs, and then the
+    #: state, were before the last launch.
+    eager: EagerRoute | None
+    values_before: Sequence[Tensor]
+    #: Whether it changes lasting tensors, and whether after the last that it saves for a backward.
+    updates_state: bool
+    updates_state_last: bool
+    has_learnt_to_retain: bool
     draws_random_numbers: bool
     draws_on_the_host: bool
     #: The grad mode, if the forward does something else in the other one.
@@ -172,6 +183,10 @@ class CapturedLayer:
     picks_inputs: bool
     #: Runs before each graph, for parameters that a graph reads from a staging buffer.
     stage: Callable[[], None] | None = None
+    #: Says whether memory of cuFFT or cuBLAS that its graphs read may have been freed.
+    check_libraries: Callable[[], Mismatch | None] | None = None
+    #: The parameters whose ``main_grad`` TE would overwrite for ``is_first_microbatch=True``.
+    overwritten_main_grads: Sequence[Tensor] = ()
     quantization: QuantizationGuard | None = None
     backward: CapturedBackward | None = None
     wgrad: CapturedWgrad | None = None

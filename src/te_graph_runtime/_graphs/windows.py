@@ -19,8 +19,8 @@ A replay of A's forward opens (1, 4]. B's forward is inside that, so it may repl
 
 - A second forward of A or of B is outside it. A forward can run eagerly, so it is *blocked*, and
   falls back with the cause "order".
-- A's backward is outside it too. A backward has no eager route, so it replays and marks B's pass
-  as *overwritten*. If B's backward comes after all, it raises.
+- A's backward is outside it too. It replays all the same, and marks B's pass as *overwritten*. If
+  B's backward comes after all, it recomputes its forward. See Note [Recomputation].
 
 The same rule covers pipelines, several shapes in one pool, and a delayed wgrad, whose window
 starts at the backward that leaves its inputs.
@@ -39,7 +39,9 @@ class PendingPass(Protocol):
 
     name: str
     is_owed_a_pass: bool
-    overwritten_by: str | None
+
+    def overwrite(self, name: str) -> None:
+        """Take note that the graph of this name is about to replay."""
 
 
 class Windows:
@@ -85,7 +87,7 @@ class Windows:
         self.opened &= ~endangered
         for start in _members(endangered):
             if pending := self._passes[start]():
-                pending.overwritten_by = name
+                pending.overwrite(name)
 
     def _tabulate(self, at_least: int) -> None:
         ending: dict[int, int] = defaultdict(int)

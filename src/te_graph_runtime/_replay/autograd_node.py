@@ -31,10 +31,7 @@ class ReplayFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        call = ctx.call
-        if (backward := call.handle.backward) is None:
-            raise call.handle.no_backward()
-        return backward.run(call, grads, ctx.needs_input_grad)
+        return ctx.call.handle.route.run(ctx, ctx.call, grads)
 
 
 apply: Callable[..., tuple[Tensor, ...]] = torch_private.direct_apply(ReplayFunction)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from .._compat import cuda, megatron, torch_private
+from .._core.signature import EVENT, FIRST_MICROBATCH, STREAM
 from .._graphs.records import CapturedGraph, CapturedLayer
 from ..errors import ReplayError
 from .autograd_node import LEADING_ARGUMENTS
@@ -29,7 +29,6 @@ class BackwardReplay:
         backward, options = record.backward, record.options
         self._graph, self._pool = backward.graph, backward.graph.pool
         self._grad_outputs = [(i, g) for i, g in enumerate(backward.grad_outputs) if g is not None]
-        self._saved_outputs, self._saved_parameters = record.saved_outputs, record.saved_parameters
         self._device, self._masks = record.device, backward.masks
         self._stored = backward.stored or None
         self.recompute_rng = backward.recompute_rng if backward.recompute_rng.spares else None
@@ -38,25 +37,20 @@ class BackwardReplay:
         self.routes = GradientRoutes(record)
         self._no_grads = (None,) * len(backward.owned)
         # Retained activations are never freed, so no later graph of the capture can use them.
-        self._is_repeatable = options.retains_graph and not options.reuses_buffers
+        self.is_repeatable = options.retains_graph and not options.reuses_buffers
         self._windows, self._start = self._pool.windows, record.forward.capture_index
-        end = record.last_index if self._is_repeatable else self._graph.capture_index
+        end = record.last_index if self.is_repeatable else self._graph.capture_index
         self._windows.declare(self._start, end)
         self.wgrad = WgradReplay(record, record.wgrad) if record.wgrad else None
         self.count = 0
 
-    def expect(self, call: ReplayContext, outputs: Sequence[Tensor] | None) -> None:
-        """Note that the pool now holds this call's activations. The caller has aliases of
-        `outputs`, or else copies."""
-        saved = self._saved_parameters
-        if self._saved_outputs and outputs is not None:
-            saved = [*saved, *map(outputs.__getitem__, self._saved_outputs)]
-        call.overwritten_by, call.saved = None, saved
-        call.versions = sum(map(torch_private.version_of, saved))
+    def expect(self, call: ReplayContext) -> None:
+        """Note that the pool now holds this call's activations."""
+        call.overwritten_by = None
         self._windows.open(self._start, call)
 
     def release(self) -> None:
-        self._windows.close(self._start)
+        self._windows.overwrite(self._windows.opened & 1 << self._start, self._record.name)
         if self.wgrad is not None:
             self.wgrad.release()
 
@@ -65,8 +59,6 @@ class BackwardReplay:
     ) -> tuple[Tensor | None, ...]:
         record, backward, pool = self._record, self._backward, self._pool
         self._check(call)
-        if call.inner_outputs is not None:
-            call.inner_outputs.check(record.name, grads)
         if (raw_stream := cuda.raw_stream(self._device)) != pool.raw_stream:
             pool.switch_stream(self._device, raw_stream)
         pool.prepare(self._graph.capture_index, record.name, backward.shared_grad)
@@ -81,10 +73,14 @@ class BackwardReplay:
             self.recompute_rng.rewind_to(call.rng_position)
         if record.stage is not None:
             record.stage()
-        if call.stream is not None or torch_private.is_profiling():
+        keywords = call.keywords
+        if keywords and keywords.get(FIRST_MICROBATCH) is True:
+            for parameter in record.overwritten_main_grads:
+                megatron.main_grad(parameter).zero_()  # type: ignore[union-attr]
+        if STREAM in keywords or torch_private.is_profiling():
             # The graph may record its event before it has packed the gradients that we copy.
-            event = None if backward.owned else call.event
-            self._graph.launch_as(f"{record.name} backward", call.stream, event)
+            event = None if backward.owned else keywords.get(EVENT)
+            self._graph.launch_as(f"{record.name} backward", keywords.get(STREAM), event)
         else:
             self._graph.launch()
         self.count += 1
@@ -124,24 +120,8 @@ class BackwardReplay:
 
     def _check(self, call: ReplayContext) -> None:
         name = self._record.name
-        if torch.is_grad_enabled():
-            raise ReplayError(
-                f"{name} cannot be differentiated twice (create_graph=True). Run that forward"
-                " eagerly, inside `with graphs.disabled():` or `with module.forward.disabled():`."
-            )
-        if (self.wgrad and self.wgrad.due) or not (call.is_owed_a_pass or self._is_repeatable):
-            raise ReplayError(
-                f"{name}: a second backward through one forward needs a capture with"
-                " retain_graph_in_backward=True, without buffer reuse or a delayed wgrad."
-            )
-        if call.overwritten_by is not None:
-            raise call.overwritten()
-        if sum(map(torch_private.version_of, call.saved)) != call.versions:
-            raise ReplayError(
-                f"{name}: a parameter or an output that the backward reads was modified by an"
-                " inplace operation after the forward. Step the optimizer after the backward;"
-                " to change outputs in place, capture with clone_outputs=True."
-            )
+        if self.wgrad and self.wgrad.due:
+            raise ReplayError(f"{name}: call backward_dw() before the next backward.")
         if call.is_direct and (writer := self.routes.writer) and not writer.sees_no_hooks():
             raise ReplayError(
                 f"{name}: a gradient hook was registered between the forward and the backward,"
@@ -181,7 +161,7 @@ class BackwardReplay:
             assert record.quantization is not None
             record.quantization.update_backward_scales()
         call.has_received = False
-        if self.wgrad is not None or not self._is_repeatable:
+        if self.wgrad is not None or not self.is_repeatable:
             self._windows.close(self._start)
         if self.wgrad is not None:
             self.wgrad.expect(call)
@@ -189,7 +169,7 @@ class BackwardReplay:
             call.is_owed_a_pass = False
 
     def receive(
-        self, grad: Tensor, sender: CapturedGraph, call: ReplayContext, index: int, output: Tensor
+        self, grad: Tensor, sender: CapturedGraph, call: ReplayContext, index: int
     ) -> Tensor | None:
         """Take the static gradient that `sender` has for an output of this entry, and leave it
         where our graph will read it. Return what autograd is to carry, or None to ask for a copy.
@@ -200,7 +180,8 @@ class BackwardReplay:
             call.has_received
             or call.overwritten_by is not None
             or not call.is_owed_a_pass
-            or torch_private.tensor_hooks_of(output)
+            # A hook on the output, or on the node at either end, may keep what it is shown.
+            or call.hooks_registered != torch_private.hooks_registered()
             # With buffer reuse, any backward in between would write to the same buffer.
             or (self._record.options.reuses_buffers and not self._follows(sender))
         ):

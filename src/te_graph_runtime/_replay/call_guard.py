@@ -18,7 +18,8 @@ from .._graphs.module_state import SETUP
 from .._graphs.records import CapturedLayer
 from .._guards import quantization
 from ..errors import Cause, Mismatch
-from . import autograd_node
+from . import autograd_node, checkpoint
+from .recomputation import Recomputer
 
 #: Frameworks that schedule with `_order` rely on these being replayed as if they matched.
 _TOLERATED = (
@@ -30,6 +31,9 @@ _TOLERATED = (
 )
 _STRIDED = torch.strided
 _ALIASED = Mismatch(Cause.STRUCTURE, "it writes to an argument that shares memory with another")
+_RECOMPUTED_IN_PART = Mismatch(
+    Cause.SIDE_EFFECT, "it ends by updating its state, which the checkpoint around it may repeat"
+)
 _FROZEN = Mismatch(Cause.PARAMETER, "a parameter was frozen after the capture")
 
 
@@ -42,8 +46,9 @@ def _shared(*items: Any) -> tuple[Any, ...]:
 class CallGuard:
     """Compares a call's arguments, precision and module with those of one capture."""
 
-    def __init__(self, record: CapturedLayer) -> None:
-        self._record = record
+    def __init__(self, record: CapturedLayer, recomputer: Recomputer | None) -> None:
+        self._record, self._recomputer = record, recomputer
+        self._paused = recomputer.paused if recomputer else {}
         self._signature, self._module_guard = record.signature, record.module_guard
         self._autocast, self._quantization = record.autocast, record.quantization
         self._caches_weights = record.options.caches_weights
@@ -63,7 +68,8 @@ class CallGuard:
         self.has_frozen = False
         #: Why no call may replay for now, whatever its arguments.
         self.obstacle = record.obstacle or (SETUP if record.needs_setup_call else None)
-        is_keyed = record.grad_mode is not None or record.generator_roles
+        rare = record.generator_roles, record.check_libraries, record.updates_state_last
+        is_keyed = record.grad_mode is not None or any(rare)
         self._is_special = bool(record.loaded or record.mutated_inputs or is_keyed)
 
     def check(
@@ -94,7 +100,7 @@ class CallGuard:
         for index in self._without_grad:
             # A reentrant checkpoint hides the grad mode that its recomputation will have.
             if tensors[index].requires_grad and (grad or torch_private.in_function_forward()):
-                if not self._is_dead_end(tensors[index]):
+                if not self._follows_inference(tensors[index]):
                     name = f"`{self._signature.specs[index].path}`"
                     return Mismatch(
                         Cause.REQUIRES_GRAD, f"{name} needs a gradient; its sample did not"
@@ -113,6 +119,9 @@ class CallGuard:
             tensors = found
         if mismatch := self._module_guard.mismatch():
             return mismatch
+        if self._paused and grad and torch_private.backward_id() == -1:
+            if mismatch := self._recomputer.avoided(tensors):  # type: ignore[union-attr]
+                return mismatch
         if self._asks_frozen:
             self.has_frozen = self._module_guard.has_frozen()
             if self.has_frozen and not self._may_freeze:
@@ -143,13 +152,18 @@ class CallGuard:
         self, tensors: Sequence[Tensor], grad: bool, tolerated: list[Mismatch]
     ) -> Sequence[Tensor] | Mismatch:
         """Check what few graphs need checked. Return the tensors with those of the state."""
-        record, problems = self._record, [self.obstacle] if self.obstacle else []
+        record = self._record
+        if record.check_libraries is not None:
+            self.obstacle = record.check_libraries() or self.obstacle
+        problems = [self.obstacle] if self.obstacle else []
         if record.grad_mode not in (None, grad):
             was = "on" if record.grad_mode else "off"
             words = f"its forward depends on the grad mode, which was {was} at capture"
             problems.insert(0, Mismatch(Cause.GRAD_MODE, words))
         if record.generator_roles and (forked := record.generator_roles.mismatch()):
             problems.append(forked)
+        if record.updates_state_last and grad and checkpoint.is_first_run():
+            problems.append(_RECOMPUTED_IN_PART)
         specs = record.signature.specs if record.asks_inputs_for_grad else ()
         for spec, tensor in zip(specs, tensors, strict=False):
             if spec.requires_grad and not tensor.requires_grad:
@@ -169,6 +183,6 @@ class CallGuard:
                 return _ALIASED
         return tensors
 
-    def _is_dead_end(self, tensor: Tensor) -> bool:
-        """Say whether both graphs are for inference: any backward through them will raise."""
+    def _follows_inference(self, tensor: Tensor) -> bool:
+        """Say whether both graphs are for inference, so that a backward would recompute both."""
         return self._record.is_for_inference and autograd_node.is_from_inference_graph(tensor)

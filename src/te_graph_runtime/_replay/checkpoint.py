@@ -85,6 +85,13 @@ def current(graphed: object) -> Region | None:
     return None if torch_private.backward_id() == -1 else Reentrant(hooks is not None)
 
 
+def is_first_run() -> bool:
+    """Say whether a call is in the forward of a non-reentrant checkpoint."""
+    hooks = torch_private.saved_tensor_hooks(False)
+    found = torch_private.checkpoint_frame(hooks[0]) if hooks else None
+    return found is not None and not found[1]
+
+
 def is_under_other_hooks() -> bool:
     """Say whether saved tensors go to hooks, such as offloading's, but no checkpoint's."""
     hooks = torch_private.saved_tensor_hooks(False)

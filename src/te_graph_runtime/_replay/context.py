@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import enum
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .._compat import torch_private
-from ..errors import ReplayError
 
 if TYPE_CHECKING:
     from .backward import BackwardReplay
+    from .backward_route import BackwardRoute
     from .inner_outputs import InnerOutputs
 
 
 class GraphState(enum.Enum):
-    """Whether an entry can still replay a backward. The others' values say why it cannot."""
+    """Whether an entry has a backward graph, never had one, or has lost its graphs."""
 
-    TRAINING = enum.auto()
-    INFERENCE = "was captured in eval mode"
-    RESET = "was reset before its backward"
+    TRAINING, INFERENCE, RESET = range(3)
 
 
 @dataclass(eq=False, slots=True)
@@ -34,12 +33,7 @@ class ReplayHandle:
     name: str
     state: GraphState
     backward: BackwardReplay | None
-
-    def no_backward(self) -> ReplayError:
-        return ReplayError(
-            f"{self.name} {self.state.value}, so it has no backward graph. Run the backward before"
-            " reset(); to differentiate a module, capture it in train mode or by graph_layers."
-        )
+    route: BackwardRoute
 
 
 class ReplayContext:
@@ -58,23 +52,54 @@ class ReplayContext:
     #: Whether a later graph has already written into this one's gradient buffers.
     has_received = False
     rng_position = (0, 0)
-    #: What the backward reads that the caller can change, and the sum of its versions at first.
+    #: What the backward reads that the caller can change, and the versions that it had.
     saved: Sequence[Tensor] = ()
-    versions = 0
-    #: For inputs that are another replay's output: that call, the output's index and the tensor.
-    sources: Mapping[int, tuple[ReplayContext, int, Tensor]] = {}
+    versions: list[int] = []  # noqa: RUF012  It is only ever replaced.
+    #: For inputs that are another replay's output: that call, and the output's index.
+    sources: Mapping[int, tuple[ReplayContext, int]] = {}
     inner_outputs: InnerOutputs | None = None
-    stream = event = None
+    #: How many hooks of any kind had been registered at the forward.
+    hooks_registered = -1
+    keywords: Mapping[str, Any] = {}
+    #: Whether a backward has gone through its graph or a recomputation, and the outputs for which
+    #: eager would allow no further one.
+    has_replayed = has_recomputed = False
+    freed: frozenset[int] = frozenset()
+
+    # See Note [Recomputation].
+    #: The node's inputs: the call's tensors, and the rest.
+    tensors: Sequence[Tensor] = ()
+    edges: Sequence[Tensor] = ()
+    #: What its tensors and then its state held before the replay: static tensors until `set_aside`.
+    values: Sequence[Tensor] = ()
+    _is_set_aside = False
+    other_versions: Sequence[int] = ()
+    rewinders: Sequence[Callable[[], None]] = ()
+    recomputed: Mapping[bool, Any] = {}
 
     def __init__(self, handle: ReplayHandle) -> None:
         self.handle, self.name = handle, handle.name
 
-    def overwritten(self) -> ReplayError:
-        return ReplayError(
-            f"{self.name}: {self.overwritten_by}, which shares its memory pool, ran out of the"
-            " captured order and may have overwritten what this pass reads. Keep to that order, or"
-            " capture the modules in separate calls."
+    def overwrite(self, name: str) -> None:
+        """Note that the graph `name` is about to replay over this call's data."""
+        self.overwritten_by = name
+        self.set_aside()
+
+    def overwritten(self) -> str:
+        return (
+            f"{self.overwritten_by}, which shares its memory pool, ran out of the captured order"
+            " and may have overwritten what this pass reads"
         )
+
+    def set_aside(self) -> None:
+        if self.values and not self._is_set_aside:
+            with torch.inference_mode(False):
+                self.values, self._is_set_aside = [value.clone() for value in self.values], True
+
+    def forget(self) -> None:
+        """Let go of the caller's tensors, as eager does after the last backward."""
+        self.tensors = self.values = self.saved = ()
+        self.versions, self.recomputed = [], {}
 
 
 class SteadyContext(ReplayContext):
@@ -88,7 +113,7 @@ class SteadyContext(ReplayContext):
 
     @property
     def is_owed_a_pass(self) -> bool:
-        return self._is_owed and sum(map(torch_private.version_of, self.saved)) == self.versions
+        return self._is_owed and list(map(torch_private.version_of, self.saved)) == self.versions
 
     @is_owed_a_pass.setter
     def is_owed_a_pass(self, value: bool) -> None:

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .._compat import cuda, torch_private
 from .._core import memory
-from .._core.signature import EVENT, STREAM
+from .._core.signature import EVENT, REPLAY_KEYWORDS, STREAM
 from .._graphs.accumulators import Accumulators
 from .._graphs.records import CapturedLayer
 from . import autograd_node
 from .backward import BackwardReplay
+from .backward_route import BackwardRoute
 from .call_guard import CallGuard
 from .checkpoint import Region
 from .context import GraphState, NodeWatch, ReplayContext, ReplayHandle, SteadyContext
@@ -30,14 +31,18 @@ class ForwardReplay:
         self.record, self.name, self.device = record, record.name, record.device
         self._pool, self.windows = record.forward.pool, record.forward.pool.windows
         self.capture_index, self.count = record.forward.capture_index, 0
-        self.guard = CallGuard(record)
         state = GraphState.INFERENCE if record.is_for_inference else GraphState.TRAINING
         backward = BackwardReplay(record) if record.backward else None
-        self.handle = ReplayHandle(record.name, state, backward)
+        # Stands in for the parameters when they are not inputs of the node.
+        self._anchor = torch.empty((), device=cuda.TYPE, requires_grad=True)
+        self._edges = backward.parameters if backward else record.leaves or (self._anchor,)
+        self.handle = ReplayHandle(record.name, state, backward, BackwardRoute(record, self._edges))
+        self.recomputer = self.handle.route.recomputer
+        self.guard = CallGuard(record, self.recomputer)
         self._inputs, self._lender = record.inputs, OutputLender(record)
         self._stored = record.stored or None
         self._is_bare_output = record.layout.is_one_tensor
-        self._feeds = None if record.without_eager_route else record.feeds or None
+        self._output_sources = record.output_sources or None
         self._writes_inputs = bool(record.mutated_inputs or record.unversioned_inputs)
         self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
         # A caller can hold a static input only if an output aliases it, or through an export.
@@ -48,8 +53,6 @@ class ForwardReplay:
         on_the_host = self._stored, record.quantization, record.stage, record.generator_roles
         extras = self._writes_inputs, backward, *on_the_host
         self._is_minimal = self._is_bare_output and len(record.inputs) == 1 and not any(extras)
-        # Stands in for the parameters when they are not inputs of the node.
-        self._anchor = torch.empty((), device=cuda.TYPE, requires_grad=True)
         self._awaited: ReplayContext | None = None
         self._raw_stream: int | None = None
 
@@ -75,7 +78,7 @@ class ForwardReplay:
                     record.forward.launch()
                     return lender.lent[0].detach()
 
-        if grad and (record.has_trainable_parameters or any(t.requires_grad for t in tensors)):
+        if grad and (record.leaves or any(t.requires_grad for t in tensors)):
             if raw_stream != self._raw_stream:
                 self.forget_accumulators()
                 self._raw_stream = raw_stream
@@ -88,9 +91,8 @@ class ForwardReplay:
             outputs = self._lender.hand_over(raw_stream, False)[0]
             if region is not None:
                 region.note(self.handle, None)
-        if self._stored is not None:
-            self._stored.assign(grad, outputs)
-        return outputs[0] if self._is_bare_output else record.layout.build(outputs, tensors)
+        result = outputs[0] if self._is_bare_output else record.layout.build(outputs, tensors)
+        return result if self._stored is None else self._stored.assign(grad, outputs, result)
 
     def forget_accumulators(self) -> None:
         """Let the parameters' accumulators die: each is tied to the stream that created it."""
@@ -111,16 +113,17 @@ class ForwardReplay:
     ) -> tuple[Tensor, ...]:
         context = SteadyContext if self._pool.has_collectives else ReplayContext
         call, launch = context(self.handle), self._launch_in_node
-        if kwargs:
-            call.stream, call.event = kwargs.get(STREAM), kwargs.get(EVENT)
+        call.keywords, call.tensors = kwargs and _replay_keywords(kwargs), tensors
+        call.hooks_registered = torch_private.hooks_registered()
         if region is not None:
             region.note(self.handle, call)
             call.is_checkpointed = True
-        backward = self.handle.backward
+        backward, edges = self.handle.backward, self._edges
         if backward is None:
-            return autograd_node.apply(launch, call, kwargs, *tensors, self._anchor)
+            call.edges = edges
+            return autograd_node.apply(launch, call, kwargs, *tensors, *edges)
 
-        routes, edges = backward.routes, backward.parameters
+        routes = backward.routes
         if (writer := routes.writer) and not self.guard.has_frozen and writer.needs_no_edges():
             aliased, call.is_direct = routes.aliased_when_direct, True
             edges = tuple(parameter for parameter, _ in aliased) if aliased else ()
@@ -130,36 +133,52 @@ class ForwardReplay:
                 needs_anchor = False
                 node: Any = tensor.grad_fn
                 if type(node) is autograd_node.Node:
-                    sources[index] = node.call, tensor.output_nr, tensor
-        call.sources = sources
+                    sources[index] = node.call, tensor.output_nr
         if needs_anchor:
             edges = (*edges, self._anchor)
+        call.sources, call.edges = sources, edges
         outputs = autograd_node.apply(launch, call, kwargs, *tensors, *edges)
-        if self._feeds is not None:
-            call.inner_outputs = InnerOutputs(self._feeds, outputs)
         if not call.is_direct and edges and not routes.accumulators:
             for node in [output.grad_fn for output in outputs if output.grad_fn is not None][:1]:
                 nodes = (following for following, _ in node.next_functions[len(tensors) :])
                 routes.accumulators = Accumulators(nodes, self.device)
+        if self._output_sources is not None and any(output.requires_grad for output in outputs):
+            call.inner_outputs = InnerOutputs(self._output_sources)
+            return call.inner_outputs.joined(call, outputs)
         return outputs
 
     def _launch_in_node(
         self, node: Any, call: ReplayContext, kwargs: Mapping[str, Any], tensors: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
-        backward = self.handle.backward
+        record, backward = self.record, self.handle.backward
         if backward is not None and backward.recompute_rng is not None:
             call.rng_position = backward.recompute_rng.position()
-        self.launch(tensors[: len(self._inputs)], kwargs, call)
+        if self.recomputer is not None:
+            self.recomputer.note_start(call)
+        self.launch(call.tensors, kwargs, call)
         is_awaited = backward is not None and not call.is_checkpointed
         outputs, are_aliases = self._lender.hand_over(self._raw_stream or 0, is_awaited)
         if self._constant_outputs:
             node.mark_non_differentiable(*[outputs[index] for index in self._constant_outputs])
-        if backward is not None:
-            if type(call) is SteadyContext and not call.is_recomputation:
-                self._awaited, node.watch = call, NodeWatch(call)
-            pending = call.repeats if call.is_recomputation else call
-            if pending is not None:
-                backward.expect(pending, self._lender.lent if are_aliases else None)
+        if record.updates_state and call.is_checkpointed:
+            node.save_for_backward(self._anchor)  # Eager's recomputation updates that again.
+        if (pending := call.repeats if call.is_recomputation else call) is not None:
+            saved = record.saved_tensors
+            if record.saved_inputs and pending.tensors:
+                inputs = map(pending.tensors.__getitem__, record.saved_inputs)
+                saved = [*saved, *(tensor for tensor in inputs if not tensor.is_inference())]
+            if record.saved_outputs and are_aliases:
+                saved = [*saved, *map(self._lender.lent.__getitem__, record.saved_outputs)]
+            pending.saved, pending.versions = saved, list(map(torch_private.version_of, saved))
+            call.values = record.values_before
+            if backward is None:
+                call.set_aside()
+            else:
+                if type(call) is SteadyContext and pending is call:
+                    self._awaited, node.watch = call, NodeWatch(call)
+                backward.expect(pending)
+        if self.recomputer is None:
+            call.tensors = ()
         return outputs
 
     def launch(
@@ -205,3 +224,7 @@ class ForwardReplay:
         """Copy the tensors that lie in a static input, which loading the inputs overwrites."""
         assert self._exposed is not None
         return [t.clone() if memory.address(t) in self._exposed else t for t in tensors]
+
+
+def _replay_keywords(kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {name: kwargs[name] for name in REPLAY_KEYWORDS if kwargs.get(name) is not None}

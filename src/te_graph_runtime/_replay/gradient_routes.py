@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import cuda, torch_private
 from .._core import memory
 from .._graphs.accumulators import Accumulators
 from .._graphs.records import CapturedLayer

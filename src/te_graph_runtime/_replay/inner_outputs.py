@@ -1,45 +1,100 @@
 """Outputs from which the forward computed other outputs, such as hidden states.
 
-In eager, the gradient of such an output includes what flows back from those others. Here that part
-stays inside the backward graph. The parameters get it all the same, but a hook on the output or its
-retained ``.grad`` would miss it, so the backward refuses those.
+In eager, the gradient of such an *inner* output includes what flows back from those others. In a
+backward graph that part stays inside. So each output that was computed from others gets a node of
+its own, with an edge to each of them::
+
+    x --> replay --> hidden ---------+
+                 +-> (raw logits) --> Fed --> logits
+
+Mostly that node sends nothing along those edges. If a hook, ``retain_grad()`` or
+``torch.autograd.grad`` may look at an inner output, it sends eager's part, which it gets from a
+recomputation. See Note [Recomputation].
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._compat import torch_private
-from ..errors import ReplayError
+from .._compat import node_hooks, torch_private
 
 # Their hooks only tell them that the backward has come this far.
-_FRAMEWORKS = ("torch.", "megatron.", "transformer_engine.", "deepspeed.")
+_FRAMEWORKS = ("torch.distributed.", "megatron.", "transformer_engine.", "deepspeed.")
 
 
 class InnerOutputs:
     """Watches those of one call, without keeping them alive."""
 
-    def __init__(self, feeds: Mapping[int, Collection[int]], outputs: Sequence[Tensor]) -> None:
-        """`feeds` has, by the index of an output, the indices of those computed from it."""
-        self._watched = [
-            (fed, weakref.ref(outputs[index]), torch_private.tensor_hook_table(outputs[index]))
-            for index, fed in feeds.items()
-        ]
+    def __init__(self, sources: Mapping[int, Sequence[int]]) -> None:
+        """`sources` has, by the index of an output, those that it was directly computed from."""
+        self.sources, self._registered = sources, torch_private.hooks_registered()
+        self._watched: dict[int, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
+        #: The backward in which they were last asked about, and whether any was observed in it.
+        self._backward, self._are_observed = -1, False
 
-    def check(self, name: str, grads: Sequence[Tensor | None]) -> None:
-        for fed, reference, hooks in self._watched:
-            is_retained = (output := reference()) is not None and output.retains_grad
-            is_observed = is_retained or (hooks and any(map(_is_users, hooks.values())))
-            if is_observed and any(grads[index] is not None for index in fed):
-                raise ReplayError(
-                    f"{name} computes some of its outputs from another, whose hook or retain_grad()"
-                    " would miss that part of its gradient. Run that forward eagerly, inside"
-                    " `with graphs.disabled():` or `with module.forward.disabled():`."
-                )
+    def joined(self, call: Any, raw: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Return the call's outputs, each with edges to those that it was computed from."""
+        outputs = list(raw)
+        for index, inner in self.sources.items():
+            for each in inner:
+                if each not in self._watched:
+                    table = torch_private.tensor_hook_table(outputs[each])
+                    self._watched[each] = weakref.ref(outputs[each]), table
+            outputs[index] = _apply(call, index, raw[index], *map(outputs.__getitem__, inner))
+        return tuple(outputs)
+
+    def are_observed(self, edges: Sequence[Any]) -> bool:
+        """Say whether the running backward may show anyone the gradient of an inner output. The
+        first answer holds for all of it. `edges` lead to some of their nodes."""
+        if self._backward != (backward := torch_private.backward_id()):
+            self._backward, self._are_observed = backward, self._look(edges)
+        return self._are_observed
+
+    def totals(self) -> Sequence[int]:
+        """Return the outputs that the running backward has sent their whole gradient."""
+        is_exact = self._are_observed and self._backward == torch_private.backward_id()
+        return list(self._watched) if is_exact else ()
+
+    def _look(self, edges: Sequence[Any]) -> bool:
+        may_be_asked = not torch_private.accumulates_everywhere()
+        for reference, hooks in self._watched.values():
+            if (output := reference()) is not None and (may_be_asked or output.retains_grad):
+                return True
+            if hooks and any(map(_is_users, hooks.values())):
+                return True
+        if self._registered == torch_private.hooks_registered():
+            return False
+        nodes, pending = set(), [node for node, _ in edges]
+        while pending:
+            if (node := pending.pop()) not in nodes:
+                nodes.add(node)
+                pending += [e for e, _ in node.next_functions] if isinstance(node, _Node) else ()
+        return any(_is_users(hook) for node in nodes for hook in node_hooks.on(node))
+
+
+class _Fed(torch.autograd.Function):
+    """An output that was computed from inner ones."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, index: int, raw: Tensor, *inner: Tensor) -> Tensor:
+        ctx.call, ctx.index, ctx.materialize_grads = call, index, False
+        return raw.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        call, inner = ctx.call, ctx.call.inner_outputs.sources[ctx.index]
+        if grad is None or not call.inner_outputs.are_observed(ctx.next_functions):
+            return None, None, grad, *[None] * len(inner)
+        return None, None, grad, *call.handle.route.passed_back(call, ctx.index, grad, inner)
+
+
+_apply: Callable[..., Tensor] = torch_private.direct_apply(_Fed)
+_Node: Any = torch_private.direct_node_type(_Fed)
 
 
 def _is_users(hook: Any) -> bool:

@@ -34,7 +34,7 @@ class WgradReplay:
         call.is_owed_a_pass = False
         self.release()
         if call.overwritten_by is not None:
-            raise call.overwritten()
+            raise ReplayError(f"{self._name}: {call.overwritten()}. Keep to that order.")
         graph.pool.prepare(graph.capture_index, self._name)
         graph.launch_as(f"{self._name} wgrad", None, None)
         self.count += 1

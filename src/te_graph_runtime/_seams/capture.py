@@ -16,9 +16,11 @@ from .._capture.environment import capture_environment
 from .._capture.plan import CapturePlan
 from .._capture.session import CaptureSession
 from .._capture.state_restorer import StateRestorer
+from .._compat import te
 from .._core import arguments
 from .._core.options import Options
 from .._core.schedule import Pass, Step
+from .._core.signature import FIRST_MICROBATCH
 from .._frontends import preflight
 from .._frontends.callables import Frontend
 from .._graphs import delayed_wgrad
@@ -93,6 +95,7 @@ class Capture:
             pools=self.frontend.pools,
             precedents=self.frontend.precedents,
             watching=self.frontend.watching,
+            has_learnt_to_retain=self.frontend.has_learnt_to_retain,
         )
         self._session = self.cleanup.enter_context(CaptureSession(plan, self.isolation))
         self._layers = sorted({step.entry: step.layer for step in steps}.items())
@@ -136,5 +139,12 @@ class Capture:
             if graph := self._session.graphs.get(Step(Pass.WGRAD, entry, layer)):
                 delayed = [m for m in module.modules() if m in ran and delayed_wgrad.is_delayed(m)]
                 wgrad = CapturedWgrad(graph, delayed, wgrads.of(entry))
-            records.append(dataclasses.replace(record, quantization=guard, wgrad=wgrad))
+            # Megatron-Core tells TE's modules of the first microbatch in a way of its own.
+            is_told = te.is_own(module) or (
+                self._options.caches_weights and not record.is_scheduled
+            )
+            is_free = is_told and not record.signature.has(FIRST_MICROBATCH)
+            fused = [weight for each in ran if is_free for weight in te.fused_weights(each)]
+            known = {"quantization": guard, "wgrad": wgrad, "overwritten_main_grads": fused}
+            records.append(dataclasses.replace(record, **known))  # type: ignore[arg-type]
         return self.frontend.deliver(records)

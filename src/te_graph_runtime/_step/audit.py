@@ -79,8 +79,10 @@ class StepAuditor:
         return result, words
 
     def _rehearse(self, call: StepCall) -> Norms | None:
-        """Launch the first part and undo that."""
+        """Launch the first part and undo that, if that can be undone."""
         graph, modules = self._graph, self._graph.survey.reachable.modules
+        if graph.state is None:
+            return None
         # cuDNN's generator cannot be set back, and DDP's gradients need the other ranks.
         for module in modules:
             is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)

@@ -17,7 +17,14 @@ from torch import Tensor, UntypedStorage
 
 from .._branches.brancher import Brancher, Branching
 from .._capture.environment import capture_environment
-from .._compat import cuda, distributed, megatron, modes, storages, te, torch_private
+from .._compat import (
+    cuda,
+    distributed,
+    library_memory,
+    modes,
+    storages,
+    torch_private,
+)
 from .._core import memory, trees
 from .._core.patching import patched
 from .._dispatch.graphed_callable import bypassed
@@ -87,7 +94,10 @@ class StepCapture:
             try:
                 with self._diverting(), self._part, _noting_refusals() as refusals:
                     self._begin_part()
-                    result = self._reads.in_result(static_call.run(function))
+                    with distributed.noting_groups(groups := set[Any]()):
+                        result = self._reads.in_result(static_call.run(function))
+                    if groups:
+                        raise CaptureError("It communicates with other ranks.")
                     # A step that catches such an error goes on along a path that eager does not.
                     for error in filter(None, (*refusals, *(log.error for log in self._logs))):
                         raise error
@@ -205,7 +215,8 @@ class StepCapture:
     def _begin_part(self) -> None:
         branching, pool, stream = self._settings.branching, self._pool, self._stream
         self._keeps_graph = self._settings.keep_graph or branching.is_on or bool(self._updates)
-        graph = cuda.new_graph(self._keeps_graph)
+        generators = [*self._generators, *self._rng.spares]
+        graph = cuda.new_graph(self._keeps_graph, len(generators))
         with torch.cuda.stream(stream):
             index = pool.add(graph, stream.cuda_stream)
         brancher = Brancher(graph, branching, is_compiled=bool(self._survey.compiled))
@@ -213,7 +224,6 @@ class StepCapture:
             graph, brancher.launcher, pool, index, self._device, brancher, self._settings.keep_graph
         )
         self._parts.append(Part(captured, []))
-        generators = [*self._generators, *self._rng.spares]
         capture = cuda.capturing(graph, pool.handle, stream, "thread_local", generators)
         log: StorageLog | None = self._part.enter_context(brancher.watching(capture))
         if log is None and self._can_log:
@@ -251,6 +261,8 @@ class StepCapture:
             return memory.static_alias(value, is_weak, owner)
 
         self._gradients.finish(self._is_used, lasting, owner)
+        libraries = {kind for log in self._logs for kind in log.libraries.kinds}
+        libraries |= set() if self._can_log else {library_memory.Kind.ANY_FFT_PLANS}
         kept = list(used)
         written = {storage for storage in kept if used[storage]}
         return StepGraph(
@@ -264,7 +276,8 @@ class StepCapture:
             generators=self._generators,
             result=trees.replaced(result, static),
             written=written,
-            state=self._state(written),
+            state=self._state(),
+            check_libraries=library_memory.guard(libraries, self._device),
             eager=self._eager,
             first_break=self._calls_in_the_first_part if self._eager else None,
             has_result_after_a_launch=not (self._eager or self._reads_a_rate),
@@ -282,18 +295,10 @@ class StepCapture:
             if self._is_used(grad, part):
                 raise CaptureError("It uses a gradient that an optimizer's own code has cleared.")
 
-    def _state(self, written: set[UntypedStorage]) -> set[UntypedStorage]:
-        """Return all lasting memory that a launch may change, also by kernels that are not seen."""
-        reachable = self._survey.reachable
-        tensors = [
-            tensor
-            for tensor in reachable.tensors.values()
-            if not self._can_log or self._exposed.intersection(map(_number, memory.parts(tensor)))
-        ]
-        tensors += (buffer for module in reachable.modules for buffer in module.buffers(False))
-        tensors += (g for g in map(megatron.main_grad, self._survey.leaves) if g is not None)
-        tensors += trees.all_tensors(te.global_scale_tables())
-        state = written | memory.storages_of([*tensors, *self._gradients.home_tensors])
+    def _state(self) -> set[UntypedStorage] | None:
+        if not (self._logs and (log := self._logs[0]).is_undoable):
+            return None
+        state = {each for each, is_written in log.used.items() if is_written} | {*log.maybe_written}
         return {each for each in state if each.device.type == cuda.TYPE and each.nbytes()}
 
 

@@ -24,7 +24,9 @@ from .update_trace import Launch, UpdateTrace, with_scalars
 
 Group = dict[str, Any]
 #: The operators whose kernels get their scalars as parameters, and are the same for any value.
-_TAKES_SCALARS = re.compile(r"aten::((_foreach_)?(add|sub|mul|div|addcmul|addcdiv|lerp)_?|_fused_\w+)")
+_TAKES_SCALARS = re.compile(
+    r"aten::((_foreach_)?(add|sub|mul|div|addcmul|addcdiv|lerp)_?|_fused_\w+)"
+)
 
 
 class StateCreated(CaptureError):
@@ -108,9 +110,9 @@ class Cohort:
             for state in states.values():
                 state.update((name, value.clone()) for name, value in self._next.items())
             twin = torch_private.optimizer_twin(optimizer, group, states)
-        first = cuda.captured_node_count()
+        first = (count_nodes := cuda.node_counter())()
         launches = self._trace(twin, self._capture_launch)
-        self._nodes = range(first, cuda.captured_node_count())
+        self._nodes = range(first, count_nodes())
         for items, state in zip(before, states.values(), strict=True):
             if [name for name, _ in items] != list(state):
                 raise StateCreated("Its optimizer still creates state.")

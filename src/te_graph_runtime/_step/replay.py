@@ -46,9 +46,11 @@ class StepGraph:
     #: Those that it may draw from, other than the default one.
     generators: Sequence[torch.Generator]
     result: Any
-    #: The lasting memory that it is known to write, and all that it may write.
+    #: The lasting memory that it is known to write.
     written: Collection[UntypedStorage]
-    state: Collection[UntypedStorage]
+    #: All that a launch of its first part may change, or None if that could be anything.
+    state: Collection[UntypedStorage] | None
+    check_libraries: Callable[[], Mismatch | None] | None
     #: The host calls that launch kernels, each with why it is not captured.
     eager: Mapping[str, str]
     #: The number of the host call that ends the first part, counted from 1.
@@ -69,11 +71,11 @@ class StepGraph:
         )
         self._lasting, self._registered = self.survey.guard.storages, -1
         self._pool, self._device = self.parts[0].graph.pool, self.parts[0].graph.device
-        for part in self.parts:
-            part.graph.brancher.state = self.state
 
     def mismatch(self, call: StepCall) -> Mismatch | None:
         if mismatch := self.survey.guard.mismatch() or self.gradients.mismatch():
+            return mismatch
+        if self.check_libraries and (mismatch := self.check_libraries()):
             return mismatch
         has_new_hooks = self._registered != (registered := torch_private.hooks_registered())
         if has_new_hooks and blockers.has_hooked_accumulators(self.survey.leaves):
@@ -92,8 +94,12 @@ class StepGraph:
 
     def lasting_mismatch(self) -> Mismatch | None:
         """Return a difference that has nothing to do with the call at hand."""
-        of_updates = filter(None, (update.mismatch() for update in self.updates))
-        return self.survey.guard.mismatch() or next(of_updates, None)
+        checks = (
+            self.survey.guard.mismatch,
+            self.check_libraries,
+            *(u.mismatch for u in self.updates),
+        )
+        return next(filter(None, (check() for check in checks if check)), None)
 
     def prepare(self, call: StepCall) -> None:
         """Bring to the device all that the graphs read. The step's result stays the same."""

@@ -43,7 +43,7 @@ _NO_CUDA = Mismatch(Cause.NO_CUDA, "there is no CUDA device")
 _AGAIN = Mismatch(Cause.WARMUP, "its next capture will leave an optimizer out")
 _SELDOM = Mismatch(Cause.WARMUP, "most of its calls are of kinds that recur too seldom")
 #: After these, a graph will not match again, and it holds on to tensors that were replaced.
-_FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8)
+_FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8, Cause.LIBRARY)
 
 
 class StepRunner:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._capture.environment import without_collections
-from .._compat import cuda, torch_private, transformers
+from .._compat import cuda, distributed, modes, torch_private, transformers
 from .._core import autograd_graph, trees
 from .._core.log import logger
 from .._dispatch.graphed_callable import bypassed
 from .._graphs.rng import Plan, RewindObserver
-from .._tracing import generators
+from .._tracing import generators, known_operators
 from .._variables.guard import StepGuard
 from .._variables.python_trace import PythonTrace, at
 from .._variables.reachable import Reachable
@@ -115,8 +115,17 @@ class StepSurvey:
         ]
         versions = list(map(torch_private.version_of, on_the_host))
         self.updates.clear()
-        with observing(self._note, self.optimizers), observer.watching():
+        hidden = _HiddenCollectives()
+        with (
+            observing(self._note, self.optimizers),
+            observer.watching(),
+            hidden
+            if distributed.is_initialized() and hidden.is_usable(self)
+            else contextlib.nullcontext(),
+        ):
             result = call.run(self._function)
+        if hidden.groups:
+            self.blocker = Mismatch(Cause.COLLECTIVE, "it communicates with other ranks")
         self.is_verified, self.rewinds = True, observer.plan
         if self.guard.mismatch() is not None:
             self._note_chance(Cause.SIDE_EFFECT, f"it changes {self.guard.first_change()}")
@@ -151,6 +160,23 @@ class StepSurvey:
     def _note_chance(self, cause: Cause, words: str) -> None:
         if self.blocker is None:
             self.blocker, self.may_be_chance = Mismatch(cause, words), True
+
+
+class _HiddenCollectives(modes.TransparentMode):
+    """Finds those inside custom operators, which a capture could not refuse before they begin."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.groups: set[Any] = set()
+
+    def is_usable(self, survey: StepSurvey) -> bool:
+        return self.KEEPS_COMPILED_CODE or not survey.compiled
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if known_operators.name_of(func) or modes.schema_of(func).is_collective:
+            return func(*args, **(kwargs or {}))
+        with distributed.noting_groups(self.groups):
+            return func(*args, **(kwargs or {}))
 
 
 def _has_a_closure(call: HostCall) -> bool:

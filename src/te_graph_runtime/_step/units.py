@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
-
 from .._core.attachment import ATTACHMENT
 from .._first_use.tree import UnitTree
 from .._first_use.unit import Unit
@@ -24,8 +22,6 @@ class Units:
 
     @staticmethod
     def obstacle(reachable: Reachable) -> str | None:
-        if "create_graph" in reachable.keywords:
-            return "no module's graph can serve create_graph"
         return None if reachable.modules else "it calls no module"
 
     def cover(self, reachable: Reachable) -> None:
@@ -41,8 +37,8 @@ class Units:
             self.trees += of_steps - {*self.trees}
             roots += [] if attached else [root]
         if roots:
-            retains = "retain_graph" in reachable.keywords
-            self.trees.append(self._tree(roots, retains))
+            self.trees.append(tree := UnitTree(self._driver, roots, self._options))
+            tree.is_of_a_step = tree.shared.is_disabled = True
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:
@@ -57,9 +53,3 @@ class Units:
     def reset(self) -> None:
         while self.trees:
             self.trees.pop().reset()
-
-    def _tree(self, roots: list[nn.Module], retains_graph: bool) -> UnitTree:
-        options = {**self._options, "retain_graph_in_backward": retains_graph}
-        tree = UnitTree(self._driver, roots, options)
-        tree.is_of_a_step = tree.shared.is_disabled = True
-        return tree

@@ -81,8 +81,8 @@ def with_scalars(
         return new
 
     with modes.untraced():
-        named = {
-            key: like(value, scalars[key]) if key in scalars else value
+        named: dict[Any, Any] = {
+            key: like(value, scalars[key]) if key in scalars else value  # type: ignore[index]
             for key, value in (*enumerate(args), *kwargs.items())
         }
     return [named[index] for index in range(len(args))], {name: named[name] for name in kwargs}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, MutableSet
 from typing import Any, NamedTuple
@@ -9,9 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import cuda, modes
+from .._compat import cuda, library_memory, modes, torch_private
 from .._core import memory
-from . import generators
+from . import extension_calls, generators, known_operators
+
+#: What an operator does to the arguments of these names has no part in its other results.
+_ONLY_UPDATED = ("self", "out", "running_mean", "running_var")
 
 
 class Draw(NamedTuple):
@@ -23,6 +27,27 @@ class Draw(NamedTuple):
     @classmethod
     def next_of(cls, generator: torch.Generator) -> Draw:
         return cls(generator.initial_seed(), generators.position(generator))
+
+
+class LibraryUse:
+    """Collects the `kinds` of the libraries' own memory that a pass's operators use."""
+
+    def __init__(self) -> None:
+        self.kinds: set[library_memory.Kind] = set()
+        self._device = torch.cuda.current_device() if cuda.available() else None
+        self._stream = self._current_stream()
+
+    def note(self, operator: Any) -> None:
+        if (name := known_operators.name_of(operator)) is None:
+            self.kinds.add(library_memory.Kind.ANY_FFT_PLANS)
+        elif "fft" in name or "stft" in name:
+            self.kinds.add(library_memory.Kind.FFT_PLANS)
+        may_multiply = name in known_operators.PRODUCTS or not known_operators.is_known(operator)
+        if (may_multiply or "conv" in str(name)) and self._current_stream() != self._stream:
+            self.kinds.add(library_memory.Kind.WORKSPACES)
+
+    def _current_stream(self) -> int:
+        return 0 if self._device is None else cuda.raw_stream(self._device)
 
 
 class MemoryTrace(modes.DispatchMode):
@@ -40,6 +65,10 @@ class MemoryTrace(modes.DispatchMode):
         self.used: MutableMapping[UntypedStorage, dict[int, weakref.ref[Tensor]]]
         self.used = weakref.WeakKeyDictionary()
         self.written: MutableSet[UntypedStorage] = weakref.WeakSet()
+        #: Memory whose contents have gone into a result, and not only into that memory itself.
+        self.read: MutableSet[UntypedStorage] = weakref.WeakSet()
+        #: The number of autograd's first node that is sure to save its tensors after every write.
+        self.first_node_after_writes: int | None = None
         #: Memory whose address went to a kernel that bypasses the dispatcher, such as Triton's.
         self.exposed: MutableSet[UntypedStorage] = weakref.WeakSet()
         #: Memory that the CPU itself read or wrote, which a graph does not repeat.
@@ -47,7 +76,47 @@ class MemoryTrace(modes.DispatchMode):
         #: The generators, other than the default ones, that it drew from.
         self.generators: dict[int, torch.Generator] = {}
         self.draws: list[Draw] = []
-        self.has_collectives = self.has_dropout_state = False
+        self.has_collectives = self.has_called_an_extension = False
+        self.dropout_states: MutableSet[UntypedStorage] = weakref.WeakSet()
+        self.libraries = LibraryUse()
+        #: What something that declares no writes was given, and a copy of what that held.
+        self._suspects: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextlib.contextmanager
+    def watching_extensions(self) -> Iterator[None]:
+        """Also find, by comparing, what compiled extensions write in the block."""
+
+        def before_call(tensors: Iterator[Tensor]) -> None:
+            self.has_called_an_extension = True
+            with modes.untraced():
+                self._suspect(tensors)
+
+        try:
+            with extension_calls.watching(before_call):
+                yield
+        finally:
+            self.find_undeclared_writes()
+
+    def find_undeclared_writes(self) -> None:
+        with modes.untraced():
+            while self._suspects:
+                tensor, before = self._suspects.popitem()[1]
+                if tensor.untyped_storage().nbytes() and not memory.same_bits(tensor, before):
+                    after = tensor.clone()
+                    self._before_write(tensor.copy_(before))
+                    tensor.copy_(after)
+                    self.used.setdefault(storage := tensor.untyped_storage(), {})
+                    self.written.add(storage)
+                    self.read.add(storage)
+                    self.first_node_after_writes = torch_private.next_node_number()
+
+    def _suspect(self, tensors: Iterable[Tensor]) -> None:
+        for part in (part for tensor in tensors for part in memory.parts(tensor)):
+            storage = part.untyped_storage()
+            if id(storage) not in self._suspects and storage.nbytes():
+                if storage not in self.made and part.device.type == cuda.TYPE:
+                    whole = memory.bytes_of(storage)
+                    self._suspects[id(storage)] = whole, whole.clone()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, modes.schema_of(func)
@@ -57,12 +126,18 @@ class MemoryTrace(modes.DispatchMode):
             named = dict(zip(schema.names or range(len(args)), args, strict=False)) | kwargs
             inputs = self._note_arguments(schema, named)
             self.has_collectives |= schema.is_collective
+            if not schema.is_view:
+                self.libraries.note(func)
+            if is_foreign := known_operators.name_of(func) is None and not schema.is_collective:
+                self._suspect(tensors_in(named.values()))
             if schema.may_draw and cuda.available():
                 result = self._drawing(named.get("generator"), lambda: func(*args, **kwargs))
             else:
                 result = func(*args, **kwargs)
             if not schema.is_view:
                 self.made |= memory.storages_of(tensors_in([result])) - inputs
+            if is_foreign and not self.has_called_an_extension:
+                self.find_undeclared_writes()
         return result
 
     def has_made(self, tensor: Tensor) -> bool:
@@ -94,12 +169,19 @@ class MemoryTrace(modes.DispatchMode):
                         continue
                     users = self.used.setdefault(storage, {})
                     if name == modes.DROPOUT_STATE:
-                        self.has_dropout_state = True
+                        self.dropout_states.add(storage)
                     else:
                         users[id(part)] = weakref.ref(part)
                     if name in schema.written and named.get("training", True):
                         self.written.add(storage)
                         self._before_write(part)
+                        # Batch norm's own node saves some of its results.
+                        number = torch_private.next_node_number()
+                        self.first_node_after_writes = number - ("_norm" in schema.name)
+                        if name not in _ONLY_UPDATED:
+                            self.read.add(storage)
+                    elif not schema.is_view:
+                        self.read.add(storage)
                     if part.device.type != cuda.TYPE and not _is_left_to_cuda(schema, named, part):
                         self.used_on_the_host.add(storage)
         return inputs

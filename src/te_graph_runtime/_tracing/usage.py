@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, MutableMapping, MutableSet
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._compat import cuda
+from .._compat import cuda, library_memory, torch_private
 from .attribute_trace import Names
 from .memory_trace import MemoryTrace
 
@@ -21,6 +21,10 @@ class Usage:
         self.memory: MutableMapping[UntypedStorage, dict[int, weakref.ref[Tensor]]]
         self.memory = weakref.WeakKeyDictionary()
         self.on_the_host: MutableSet[UntypedStorage] = weakref.WeakSet()
+        #: What forwards may write, and of that what their results depend on.
+        self.written: MutableSet[UntypedStorage] = weakref.WeakSet()
+        self.state: MutableSet[UntypedStorage] = weakref.WeakSet()
+        self.libraries: set[library_memory.Kind] = set()
         #: Those on the device, other than the default one.
         self.generators: dict[int, torch.Generator] = {}
 
@@ -35,5 +39,20 @@ class Usage:
         for storage, users in trace.used.items():
             if storage not in ignored:
                 self.memory.setdefault(storage, {}).update(users)
+        self.libraries |= trace.libraries.kinds
         self.on_the_host |= trace.used_on_the_host
         self.generators |= {k: g for k, g in trace.generators.items() if g.device.type == cuda.TYPE}
+
+    def add_writes(self, trace: MemoryTrace) -> None:
+        """Note what a forward that has been added writes."""
+        written = (trace.written | trace.dropout_states) & self.memory.keys()  # type: ignore[operator]
+        self.written |= written
+        self.state |= (written & trace.read) | trace.dropout_states
+
+    def tensors_read(self) -> list[Tensor]:
+        """Return the lasting tensors that no forward writes, and whose changes can be told."""
+        users = (
+            u for s, each in self.memory.items() if s not in self.written for u in each.values()
+        )
+        found = (torch_private.base_of(tensor) for user in users if (tensor := user()) is not None)
+        return list({id(tensor): tensor for tensor in found if not tensor.is_inference()}.values())

@@ -1,0 +1,5 @@
+"""placeholder"""
+
+import threading
+
+lock = threading.RLock()

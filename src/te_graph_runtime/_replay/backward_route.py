@@ -1,0 +1,186 @@
+"""Send a call's backward to its graph or to a recomputation, or raise where eager would."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import megatron, torch_private
+from .._core.threads import lock
+from .._graphs.records import CapturedLayer
+from ..errors import Mismatch, ReplayError
+from .autograd_node import LEADING_ARGUMENTS
+from .context import GraphState, ReplayContext
+from .recomputation import Recomputer, because
+
+#: A call that may get a second backward is recomputed at its first, before a parameter can change,
+#: until this many in a row have had none.
+IN_VAIN = 2
+TWICE = because("a second backward goes through one forward")
+_SECOND_ORDER = because("its backward has create_graph=True")
+_INNER = because("the gradient of an output from which it computes others is looked at")
+_NO_GRAPH = because("it has no backward graph, as it was captured in eval mode")
+_RESET = because("it was reset before its backward")
+
+Grads = Sequence[Tensor | None]
+
+
+class BackwardRoute:
+    """That of one entry. It holds no graph. See Note [Recomputation]."""
+
+    def __init__(self, record: CapturedLayer, parameters: Sequence[Tensor]) -> None:
+        """`parameters` are the node's inputs after the call's tensors, unless it is direct."""
+        self._name, self._parameters = record.name, parameters
+        self._needs = record.without_eager_route
+        self.recomputer = Recomputer(record) if record.eager else None
+        self._reach, self._check_libraries = record.reach, record.check_libraries
+        self._quantization, self._fills_main_grad = (
+            record.quantization,
+            record.options.direct_param_grads,
+        )
+        # Asking for the option has always been enough for a second backward.
+        is_lenient = record.options.retains_graph and not record.has_learnt_to_retain
+        self._sharing = {} if is_lenient else record.sharing
+        self._outputs = frozenset(i for i, flows in enumerate(record.differentiable) if flows)
+        self._frees_all = all(self._sharing.get(i) == self._outputs for i in self._outputs)
+        self._in_vain = 0
+        #: Whether a call has had a second backward, which a capture that retains could replay.
+        self.has_gone_twice = False
+
+    def run(self, node: Any, call: ReplayContext, grads: Grads) -> tuple[Tensor | None, ...]:
+        if call.is_checkpointed:
+            node.saved_tensors  # noqa: B018  If it has one, this has the checkpoint recompute.
+        given = self._given(call, grads) if call.freed or not self._frees_all else None
+        if list(map(torch_private.version_of, call.saved)) != call.versions:
+            self._refuse_changes(call, grads)
+        keeps_graph, backward = torch_private.backward_keeps_graph(), call.handle.backward
+        with lock:
+            reason = self._obstacle(call)
+            if not keeps_graph:
+                call.freed = self._outputs if given is None else self._freed_by(call, given)
+            is_last = call.freed == self._outputs
+            if not is_last and self.recomputer is not None:
+                self._expect_another(call, self.recomputer, reason)
+            if reason is None:
+                assert backward is not None
+                results = backward.run(call, grads, node.needs_input_grad)
+                call.has_replayed = True
+                if self.recomputer is not None and self.recomputer.in_a_row:
+                    self.recomputer.note_replay(call)
+            else:
+                results = self._recompute(node, call, grads, reason, not is_last)
+        if is_last:
+            call.forget()
+        return results
+
+    def passed_back(
+        self, call: ReplayContext, index: int, grad: Tensor, inner: Sequence[int]
+    ) -> Grads:
+        """Return what one output's gradient adds to those of the outputs that it was made from."""
+        self._given(call, [grad if each == index else None for each in range(index + 1)])
+        with lock:
+            recomputer = self._recomputer_for(call, _INNER)
+            graph = recomputer.graph_of(call, torch.is_grad_enabled())
+            with recomputer.environment():
+                return graph.passed_back(index, grad, inner)
+
+    def _given(self, call: ReplayContext, grads: Grads) -> Collection[int]:
+        given = [index for index, grad in enumerate(grads) if grad is not None]
+        if not call.freed.isdisjoint(given):
+            raise ReplayError(
+                f"{self._name}: Trying to backward through the graph a second time, after the first"
+                " has freed what it saved. Give the first one retain_graph=True."
+            )
+        return given
+
+    def _freed_by(self, call: ReplayContext, given: Collection[int]) -> frozenset[int]:
+        return call.freed.union(*(self._sharing.get(index, ()) for index in given))
+
+    def _obstacle(self, call: ReplayContext) -> Mismatch | None:
+        """Say why the graph cannot serve this backward."""
+        if (backward := call.handle.backward) is None:
+            return _RESET if call.handle.state is GraphState.RESET else _NO_GRAPH
+        if torch.is_grad_enabled():
+            return _SECOND_ORDER
+        if call.has_replayed and not backward.is_repeatable:
+            return TWICE
+        if call.overwritten_by is not None:
+            return because(call.overwritten())
+        if call.inner_outputs is not None and call.inner_outputs.totals():
+            return _INNER
+        return self._check_libraries and self._check_libraries()  # type: ignore[return-value]
+
+    def _expect_another(
+        self, call: ReplayContext, recomputer: Recomputer, reason: Mismatch | None
+    ) -> None:
+        """Keep what a further backward needs, before this one lets the pool overwrite it."""
+        backward = call.handle.backward
+        if reason is None and backward is not None and not backward.is_repeatable:
+            call.set_aside()
+            self._in_vain += 1
+            if self._in_vain <= IN_VAIN and recomputer.can_repeat(call):
+                recomputer.graph_of(call, False)
+
+    def _refuse_changes(self, call: ReplayContext, grads: Grads) -> None:
+        """Raise as eager would, if this backward reads one of the tensors that have changed."""
+        versions = zip(call.saved, call.versions, strict=True)
+        changed = [t for t, version in versions if torch_private.version_of(t) != version]
+        reached = [each for each, g in zip(self._reach, grads, strict=False) if g is not None]
+        unreached = frozenset().union(*self._reach).difference(*reached)
+        # The graph reads its own copy of an input, which eager may not have needed for less work.
+        is_whole = not unreached and all(each.requires_grad for each in self._parameters)
+        spared = unreached | (set() if is_whole else set(map(id, call.tensors)))
+        if not spared.issuperset(map(id, changed)):
+            raise ReplayError(
+                f"{self._name}: a parameter, an input or an output that the backward reads was"
+                " modified by an inplace operation after the forward. Step the optimizer after the"
+                " backward; to change outputs in place, capture with clone_outputs=True."
+            )
+
+    def _recomputer_for(self, call: ReplayContext, reason: Mismatch) -> Recomputer:
+        if self.recomputer is None:
+            raise ReplayError(
+                f"{self._name}: {reason}, and eager execution cannot stand in for {self._needs}."
+                " Keep to one plain backward for each forward in the captured order, or for more"
+                " capture with retain_graph_in_backward=True."
+            )
+        if reason is TWICE:
+            self._in_vain, self.has_gone_twice = 0, True
+        call.is_owed_a_pass = False
+        self.recomputer.note_use(call, reason)
+        return self.recomputer
+
+    def _recompute(
+        self, node: Any, call: ReplayContext, grads: Grads, reason: Mismatch, keeps_graph: bool
+    ) -> tuple[Tensor | None, ...]:
+        needed = node.needs_input_grad
+        if all(grad is None for grad in grads):
+            return (None,) * len(needed)
+        recomputer = self._recomputer_for(call, reason)
+        grads = [grad if grad is None else grad.clone() for grad in grads]  # It may be a graph's.
+        graph = recomputer.graph_of(call, torch.is_grad_enabled())
+        totals = call.inner_outputs.totals() if call.inner_outputs else ()
+        keys = [*range(len(call.tensors)), *map(id, call.edges)]
+        edges = zip(keys, node.next_functions, strict=False)
+        unwanted = {key for key, (edge, _) in edges if not torch_private.is_wanted(edge)}
+        with recomputer.environment():
+            of_inputs, by_id = graph.gradients(grads, totals, unwanted, keeps_graph)
+        if call.updates_scales and self._quantization is not None:
+            self._quantization.update_backward_scales()
+        if call.is_direct and torch_private.accumulates_everywhere():
+            for parameter in (each for each in self._parameters if id(each) not in keys):
+                self._accumulate(parameter, by_id.get(id(parameter)))
+        call.sources, call.has_received = {}, False
+        results = *[None] * LEADING_ARGUMENTS, *of_inputs, *(by_id.get(id(p)) for p in call.edges)
+        return tuple(g if is_needed else None for g, is_needed in zip(results, needed, strict=True))
+
+    def _accumulate(self, parameter: Tensor, grad: Tensor | None) -> None:
+        """Do for a parameter that is no input of the node what its writer would have."""
+        main_grad = megatron.main_grad(parameter) if self._fills_main_grad else None
+        if grad is not None and main_grad is not None and not megatron.is_under_ddp(parameter):
+            main_grad.add_(grad)
+        elif grad is not None:
+            torch.autograd.backward(parameter, grad, create_graph=torch.is_grad_enabled())
