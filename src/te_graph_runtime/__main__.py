@@ -15,6 +15,7 @@ from torch import nn
 
 from . import _api, make_graphed_callables
 from ._compat import te
+from ._frontends import preflight
 
 PASSED, SKIPPED = "passed", "skipped: there is no CUDA device"
 
@@ -42,6 +43,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def facts() -> dict[str, Any]:
+    preflight.load_te()
     has_gpu = torch.cuda.is_available()
     return {
         "te_graph_runtime": installed_version("te-graph-runtime") or "a checkout, not installed",
@@ -53,7 +55,7 @@ def facts() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "gpu": torch.cuda.get_device_name() if has_gpu else None,
         "transformer_engine": te.version(),
-        "transformer_engine_error": te.LOAD_ERROR,
+        "transformer_engine_error": te.load_error(),
         "recipes": te.recipes() if has_gpu else [],
         "cuda_core": installed_version("cuda-core"),
         "self_test": self_test(),

@@ -36,10 +36,10 @@ def replace_in_te(**options: Any) -> contextlib.ExitStack:
     contextlib.ExitStack
         Its ``close()``, or the end of a ``with`` block, puts the original function back.
     """
-    from ._compat import te
+    from ._frontends import preflight
 
     inspect.signature(make_graphed_callables).bind_partial(**options)
-    te.require_for(replace_in_te=True)
+    preflight.require_te_for(replace_in_te=True)
     ours = functools.wraps(make_graphed_callables)(
         functools.partial(make_graphed_callables, **options)
     )

@@ -1,4 +1,9 @@
-"""The one place that imports Transformer Engine (2.14 to 2.21), with stand-ins for its absence."""
+"""The one place that imports Transformer Engine (2.14 to 2.21), with stand-ins for its absence.
+
+Importing TE takes seconds, so only `load` does. Until then, or until the program imports TE itself,
+each of TE's names is a `_Late`, which acts as its stand-in. The first to be used afterwards binds
+them all: every module of this package then has TE's own object in the place of the `_Late`.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +11,55 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from ..errors import MissingTransformerEngine, user_stacklevel
+from ..errors import PACKAGE, user_stacklevel
 
 AMAX_HISTORY = "amax_history"
 INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]'"
 NEWEST_TESTED = "2.21.0"
+_TOP, _PYTORCH = "transformer_engine", "transformer_engine.pytorch"
+
+_imported = sys.modules.get
+#: The `_PYTORCH` module that the names were last looked up in, and whether it had them all.
+_examined: ModuleType | None = None
+_is_bound = False
+_error: str | None = None
+_late_names: list[_Late] = []
 
 
-def _load() -> tuple[bool, str | None]:
-    """Import TE. Return whether it works, and the reason if it is installed but does not."""
-    try:
-        if importlib.util.find_spec("transformer_engine") is None:
-            return False, None
-        # The top-level package swallows the errors of its PyTorch part.
-        importlib.import_module("transformer_engine.pytorch")
-        importlib.import_module("transformer_engine.pytorch.quantization")
-    except Exception as error:  # TE raises OSError, RuntimeError and AssertionError too.
-        return False, f"{type(error).__name__}: {error}"
-    return True, None
+class _Late(type):
+    """One of TE's names, until it is bound. It is a class so that annotations can hold it."""
 
+    _home: tuple[str, bool]
+    _stand_in: Any
+    _real: Any
 
-AVAILABLE, LOAD_ERROR = _load()
+    def _now(cls) -> Any:
+        return cls._real if is_loaded() else cls._stand_in
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return cls._now()(*args, **kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls._now(), name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        setattr(cls._now(), name, value)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls._now())
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls._now())
 
 
 class _Absent:
@@ -54,14 +79,8 @@ class _NoQuantization:
 
 def _take(module: str, name: str, otherwise: Any = _Absent, optional: bool = False) -> Any:
     """Return a name of TE. An `optional` one is missing from some supported releases."""
-    if not AVAILABLE:
-        return otherwise
-    try:
-        return getattr(importlib.import_module(f"transformer_engine.{module}"), name)
-    except ModuleNotFoundError:
-        if optional:
-            return otherwise
-        raise
+    _late_names.append(_Late(name, (), {"_home": (module, optional), "_stand_in": otherwise}))
+    return _late_names[-1]
 
 
 def _no_autocast(**_: Any) -> contextlib.AbstractContextManager[None]:
@@ -91,15 +110,75 @@ MODULE_TYPES = (TransformerEngineBaseModule, BasicOperation, Sequential, LinearA
 
 _flag: list[bool] = []
 
-#: Whether a capture of ours or of TE's is under way, warm-up included. TE's modules read TE's
-#: flag to skip amax updates and to choose an attention backend.
-is_capturing: Callable[[], bool] = _take("pytorch.graph", "is_graph_capturing", _flag.__len__)
+_is_graph_capturing = _take("pytorch.graph", "is_graph_capturing", _flag.__len__)
 set_capture_start = _take("pytorch.graph", "set_capture_start", lambda: _flag.append(True))
 set_capture_end = _take("pytorch.graph", "set_capture_end", _flag.clear)
 
 
+def is_capturing() -> bool:
+    """Say whether a capture of ours or of TE's is under way, warm-up included.
+
+    TE's modules read TE's flag to skip amax updates and to choose an attention backend.
+    """
+    if _is_bound or _imported(_PYTORCH) is not _examined:
+        return _is_graph_capturing()  # type: ignore[no-any-return]
+    return True if _flag else False  # Every replay comes here, and bool() is slower.
+
+
+def is_loaded() -> bool:
+    """Say whether TE has been imported, by whomever, and works. This imports nothing."""
+    if not _is_bound and (package := _imported(_PYTORCH)) is not _examined:
+        _bind(package)
+    return _is_bound
+
+
+def load() -> None:
+    """Import TE if it is installed. That may draw random numbers, as JAX's import does."""
+    global _error
+    try:
+        if _error is None and (_imported(_TOP) or importlib.util.find_spec(_TOP)):
+            importlib.import_module(_PYTORCH)  # The top-level package swallows this one's errors.
+    except Exception as error:  # TE raises OSError, RuntimeError and AssertionError too.
+        _error = f"{type(error).__name__}: {error}"
+
+
+def load_error() -> str | None:
+    """Return why TE does not work, if it is installed and something has tried it."""
+    return None if is_loaded() else _error
+
+
+def _bind(package: ModuleType | None) -> None:
+    global _error, _examined, _is_bound
+    if package is None or getattr(getattr(package, "__spec__", None), "_initializing", False):
+        return
+    try:
+        for late in _late_names:
+            type.__setattr__(late, "_real", _find(late))
+    except Exception as error:  # It is a release that we do not support.
+        _error, _examined = f"{type(error).__name__}: {error}", package
+        return
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] == PACKAGE and module is not None:
+            variables = vars(module)
+            variables |= {k: v._real for k, v in variables.copy().items() if type(v) is _Late}
+    _is_bound = True
+    if _flag:  # TE was imported in the middle of a capture of ours.
+        _flag.clear()
+        set_capture_start()
+
+
+def _find(late: _Late) -> Any:
+    module, optional = late._home
+    try:
+        return getattr(importlib.import_module(f"{_TOP}.{module}"), late.__name__)
+    except ModuleNotFoundError:
+        if optional:
+            return late._stand_in
+        raise
+
+
 def version() -> str | None:
-    return importlib.import_module("transformer_engine").__version__ if AVAILABLE else None
+    return getattr(_imported(_TOP), "__version__", None) if is_loaded() else None
 
 
 @functools.cache
@@ -124,22 +203,7 @@ def recipes() -> list[str]:
         "NVFP4BlockScaling": "is_nvfp4_available",
     }
     manager = FP8GlobalStateManager
-    return [name for name, check in checks.items() if AVAILABLE and getattr(manager, check)()[0]]
-
-
-def require_for(**options: Any) -> None:
-    """Refuse options that are in use when TE is not there to honour them."""
-    used = [
-        name
-        for name, value in options.items()
-        if (any(value) if isinstance(value, (tuple, list)) else value not in (None, False))
-    ]
-    if used and not AVAILABLE:
-        state = f"is installed but cannot load ({LOAD_ERROR})" if LOAD_ERROR else "is not installed"
-        raise MissingTransformerEngine(
-            f"`{'`, `'.join(used)}` needs Transformer Engine, which {state}. Install it with"
-            f" {INSTALL}, or leave that out."
-        )
+    return [name for name, check in checks.items() if is_loaded() and getattr(manager, check)()[0]]
 
 
 def _state() -> Any:
@@ -197,9 +261,10 @@ def register_own_scales(module: nn.Module) -> None:
 @contextlib.contextmanager
 def as_if_capturing() -> Iterator[None]:
     """Keep the modules that run from updating global scales or using up the turn to do so."""
-    name = "IS_FIRST_FP8_MODULE" if _state() is FP8GlobalStateManager else "is_first_fp8_module"
     with contextlib.ExitStack() as stack:
-        if AVAILABLE:
+        if is_loaded():
+            is_old = _state() is FP8GlobalStateManager
+            name = "IS_FIRST_FP8_MODULE" if is_old else "is_first_fp8_module"
             stack.callback(setattr, _state(), name, getattr(_state(), name))
         stack.callback(set_capture_end)
         set_capture_start()
@@ -238,7 +303,7 @@ def scaling_tables(module: nn.Module) -> Iterator[tuple[Any, str]]:
 def global_scale_tables() -> list[dict[str, list[torch.Tensor]]]:
     """Return the tables of the tensors that TE updates after a forward or a backward."""
     names = "global_amax_buffer", "global_amax_history_buffer", "global_scale_buffer"
-    return [getattr(_state(), name) for name in names] if AVAILABLE else []
+    return [getattr(_state(), name) for name in names] if is_loaded() else []
 
 
 def weight_cache(module: nn.Module) -> dict[str, Any]:

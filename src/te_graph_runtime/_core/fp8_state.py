@@ -16,7 +16,7 @@ _manager = te.FP8GlobalStateManager
 
 def current_options() -> dict[str, Any]:
     """Return the options of ``make_graphed_callables`` that match TE's autocast right now."""
-    if not (te.AVAILABLE and (_manager.is_fp8_enabled() or _manager.is_fp8_calibration())):
+    if not (te.is_loaded() and (_manager.is_fp8_enabled() or _manager.is_fp8_calibration())):
         return {}
     return {
         "enabled": _manager.is_fp8_enabled(),

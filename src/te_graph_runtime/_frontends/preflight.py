@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,37 @@ from .._core import arguments, trees
 from .._core.fallbacks import Policy
 from .._graphs import delayed_wgrad
 from .._graphs.records import no_eager_route
-from ..errors import CaptureError, Cause, Mismatch
+from .._tracing import generators
+from ..errors import CaptureError, Cause, Mismatch, MissingTransformerEngine
 from .callables import Frontend
+
+
+def load_te() -> None:
+    """Import TE unless the program has, and leave every generator as it was."""
+    if not te.is_loaded():
+        with contextlib.ExitStack() as stack:
+            for generator in (*generators.on_the_host(), *torch.cuda.default_generators):
+                stack.callback(generators.rewinder(generator))
+            te.load()
+
+
+def require_te_for(**given: Any) -> None:
+    """Load TE if any of these options is in use, and refuse them if it is not there."""
+    used = [
+        name
+        for name, value in given.items()
+        if (any(value) if isinstance(value, (tuple, list)) else value not in (None, False))
+    ]
+    if not used:
+        return
+    load_te()
+    if not te.is_loaded():
+        error = te.load_error()
+        state = f"is installed but cannot load ({error})" if error else "is not installed"
+        raise MissingTransformerEngine(
+            f"`{'`, `'.join(used)}` needs Transformer Engine, which {state}. Install it with"
+            f" {te.INSTALL}, or leave that out."
+        )
 
 
 def device_of(modules: Sequence[nn.Module], samples: Any) -> torch.device | Mismatch:
@@ -69,8 +99,8 @@ def eager_callables(
     subject = arguments.span_of(names)
     frontend = frontend or Frontend()
     reporter = frontend.reporter(policy)
-    if te.LOAD_ERROR:
-        words = f"Transformer Engine is installed but cannot load ({te.LOAD_ERROR})"
+    if error := te.load_error():
+        words = f"Transformer Engine is installed but cannot load ({error})"
         reporter.report(subject, Mismatch(Cause.TE_IMPORT, words), "Going on without it")
     obstacle = device_of(layers, samples)
     if not isinstance(obstacle, Mismatch):

@@ -80,7 +80,7 @@ class GeneratorRoles:
                 live.set_offset(offset)
 
     def _live(self) -> list[torch.Generator]:
-        tracked, live = te.get_all_rng_states(), []
+        tracked, live = te.get_all_rng_states() if te.is_loaded() else {}, []
         for index, role in enumerate(self._roles):
             state = self._default if role is None else tracked.get(role)
             live.append(state or megatron.rng_states().get(role) or self._captured[index])  # type: ignore[arg-type]

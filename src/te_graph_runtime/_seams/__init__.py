@@ -67,7 +67,7 @@ _preflight = Seam(eager_callables=preflight.eager_callables)
 _samples = Seam(key=static_inputs.key, private=static_inputs.private)
 _schedule = Seam(steps=schedule.steps)
 _te = Seam(
-    require_for=te.require_for,
+    require_for=preflight.require_te_for,
     set_capture_end=te.set_capture_end,
     set_capture_start=te.set_capture_start,
     set_weight_flag=te.set_weight_flag,
