@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._compat import torch_private
+from .._compat import scripting, torch_private
 from .._core.arguments import Function
 from .._core.attachment import ATTACHMENT
 from .graphed_callable import GraphedCallable, inherit_graphs
@@ -49,6 +49,7 @@ def install_forward(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> 
     # Copying and pickling look this up on the instance, and so make a plain eager module.
     ours["__getstate__"] = functools.partial(_eager_state, module)
     ours[torch_private.REPLICATE] = functools.partial(_eager_replica, graphed)
+    scripting.script_through(_eager_view)
     replaced = _replace(attributes, ours)
     attributes[ATTACHMENT] = _Attachment(graphed, replaced)
     graphed.uninstall = functools.partial(_revert_all, attributes)
@@ -115,6 +116,21 @@ def _eager_state(module: nn.Module) -> Any:
         state = dict(state)
         _revert_all(state)
     return state
+
+
+def _eager_view(module: nn.Module) -> nn.Module:
+    """Return a tree of modules with the same tensors and no attribute of ours. Only the modules
+    that lead to such an attribute are copies, so the tree itself is left as it is."""
+    children = vars(module).get(torch_private.CHILDREN)
+    if not isinstance(children, dict):  # It is scripted already.
+        return module
+    views = {name: None if each is None else _eager_view(each) for name, each in children.items()}
+    if ATTACHMENT not in vars(module) and all(views[name] is children[name] for name in views):
+        return module
+    view = object.__new__(type(module))
+    vars(view).update({**vars(module), torch_private.CHILDREN: views})
+    _revert_all(vars(view))
+    return view
 
 
 def _eager_replica(graphed: GraphedCallable) -> nn.Module:
