@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, SupportsIndex, TypeVar, overload
 
 from ._generated import load_graph
 
@@ -24,6 +25,9 @@ class GraphedStep(Generic[Arguments, Result]):
     Printing it gives the tier, the share of calls that replayed, the memory, and the reason and the
     remedy for whatever keeps it from a faster tier. As a method, it is a handle of its own for each
     object. It is also a context manager, and leaving its ``with`` block calls ``reset()``.
+
+    A decorated function or method pickles by name, as it did undecorated. A copy or a pickle of any
+    other step, or of an object that has one, starts with no graphs.
     """
 
     def __init__(self, function: Callable[Arguments, Result], options: Mapping[str, Any]) -> None:
@@ -32,6 +36,9 @@ class GraphedStep(Generic[Arguments, Result]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._runner = StepRunner(function, load_graph().make_graphed_callables, options)
+        self._reference = _reference_to(function, options)
+        #: For the handle of an object's method: the handle in the class, and the object.
+        self._bound_from: tuple[Any, Any] | None = None
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self._runner(args, kwargs)  # type: ignore[no-any-return]
@@ -46,10 +53,16 @@ class GraphedStep(Generic[Arguments, Result]):
             own = vars(owner)[_OF_AN_OBJECT] = _Handles(id(owner))
         if self not in own:
             own[self] = GraphedStep(self._function.__get__(owner, kind), self._options)
+            own[self]._bound_from = self, owner
         return own[self]  # type: ignore[no-any-return]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts with no graphs."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...] | str:
+        if self._bound_from is not None:
+            return _bound, self._bound_from
+        if _step_named_by(self._reference) is self:
+            if int(protocol) < 4:  # These cannot name an attribute without saving its owner.
+                return self._function.__qualname__
+            return _referred_to, (self._reference,)
         return GraphedStep, (self._function, self._options)
 
     def __repr__(self) -> str:
@@ -109,6 +122,36 @@ class _Handles(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Handles, ()
+
+
+def _reference_to(function: Any, options: Mapping[str, Any]) -> Callable[[], Any]:
+    """Return a function that is pickled in the place of a step that has taken `function`'s name.
+
+    pickle saves it by name, as an attribute of the step. Where the name would mean nothing to the
+    reader, as in ``__main__``, cloudpickle saves it by value, and it then makes the step anew.
+    """
+
+    def reference() -> Any:
+        return GraphedStep(function, options)
+
+    reference.__module__ = getattr(function, "__module__", "")
+    reference.__qualname__ = f"{getattr(function, '__qualname__', '')}._reference"
+    return reference
+
+
+def _step_named_by(reference: Callable[[], Any]) -> Any:
+    found: Any = sys.modules.get(reference.__module__)
+    for name in reference.__qualname__.split(".")[:-1]:
+        found = getattr(found, name, None)
+    return found if isinstance(found, GraphedStep) and found._reference is reference else None
+
+
+def _referred_to(reference: Callable[[], Any]) -> Any:
+    return _step_named_by(reference) or reference()
+
+
+def _bound(step: GraphedStep[..., Any], owner: Any) -> Any:
+    return step.__get__(owner, type(owner))
 
 
 @overload
