@@ -61,7 +61,7 @@ class GraphedStep(Generic[Arguments, Result]):
             return _bound, self._bound_from
         if _step_named_by(self._reference) is self:
             if int(protocol) < 4:  # These cannot name an attribute without saving its owner.
-                return self._function.__qualname__
+                return str(self._function.__qualname__)
             return _referred_to, (self._reference,)
         return GraphedStep, (self._function, self._options)
 
@@ -205,6 +205,8 @@ def graph_step(  # type: ignore[misc]
         The step to call, with ``stats``, ``tier``, ``disabled()`` and ``reset()``. Print it for a
         report.
     """
+    from ._core.options import check
+
     options = {
         "branches": branches,
         "memory_budget": memory_budget,
@@ -212,6 +214,7 @@ def graph_step(  # type: ignore[misc]
         "audit": audit,
         "keep_graph": keep_graph,
     }
+    check(options)
     if function is None:
         return functools.partial(graph_step, **options)
     if not callable(function):

@@ -36,9 +36,12 @@ def replace_in_te(**options: Any) -> contextlib.ExitStack:
     contextlib.ExitStack
         Its ``close()``, or the end of a ``with`` block, puts the original function back.
     """
+    from ._core.options import check, check_names
     from ._frontends import preflight
 
-    inspect.signature(make_graphed_callables).bind_partial(**options)
+    known = inspect.signature(make_graphed_callables).parameters
+    check_names(options, known, _NAME, "leave it out.")
+    check(options)
     preflight.require_te_for(replace_in_te=True)
     ours = functools.wraps(make_graphed_callables)(
         functools.partial(make_graphed_callables, **options)

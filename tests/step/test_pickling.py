@@ -84,7 +84,8 @@ def test_a_decorated_function_is_found_by_its_name(step, copied):
 
 @COPIERS
 def test_a_step_under_another_name_starts_anew(copied):
-    assert replays(step := graph_step(halved, audit=False))
+    step = graph_step(halved, audit=False)
+    assert replays(step)
     other = copied(step)
     assert not other.stats.replays and replays(other) == step.stats.replays
 
@@ -94,7 +95,8 @@ def test_a_step_under_another_name_starts_anew(copied):
 @pytest.mark.parametrize("name", ["score", "made_here", "renamed"])
 def test_a_method_goes_with_its_object(kind, name, copied):
     owner, x = kind(), randn()
-    assert replays(step := getattr(owner, name))
+    step = getattr(owner, name)
+    assert replays(step)
     other_step, other = copied((step, owner))
     assert not other_step.stats.replays and replays(other_step)
     close(other_step(x), step(x))
@@ -107,7 +109,8 @@ def test_a_method_goes_with_its_object(kind, name, copied):
 @COPIERS
 def test_an_overridden_method_stays_the_parents(copied):
     owner, x = Child(), randn()
-    assert replays(step := copied(super(Child, owner).score))
+    step = copied(super(Child, owner).score)
+    assert replays(step)
     close(step(x), owner.plain(x))
 
 

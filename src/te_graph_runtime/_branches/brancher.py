@@ -15,7 +15,6 @@ from torch import UntypedStorage
 from .._compat import allocator, cuda, driver, modes, torch_private
 from .._core.fallbacks import Reporter
 from .._core.log import logger
-from .._core.options import checked_branches
 from ..errors import Cause, Mismatch
 from . import scheduler
 from .footprint import CannotUndo, Checkpoint, Footprint
@@ -71,7 +70,7 @@ class Branching:
         report = functools.partial(
             reporter.report, name, outcome="It stays serial", may_raise=False
         )
-        return cls(checked_branches(branches), report, min(HELD_BYTES, ALL_HELD_BYTES // pools))
+        return cls(branches or 1, report, min(HELD_BYTES, ALL_HELD_BYTES // pools))
 
     @property
     def is_on(self) -> bool:

@@ -59,7 +59,7 @@ def normalise(
     """Return modules, samples and `enabled` with tuples for lists and modules for functions."""
     is_many = isinstance(modules, (tuple, list, nn.ModuleList))
     callables = tuple(modules) if is_many else (modules,)
-    enabled = tuple(enabled) if isinstance(enabled, list) else enabled
+    enabled = tuple(map(bool, enabled)) if isinstance(enabled, (tuple, list)) else bool(enabled)
     if not callables:
         raise ValueError("`modules` is empty: there is nothing to capture.")
     for candidate in callables:

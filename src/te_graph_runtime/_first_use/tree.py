@@ -12,7 +12,7 @@ from .._compat import modes
 from .._core import arguments
 from .._core.attachment import ATTACHMENT
 from .._core.fallbacks import FOR_MODELS, Policy, Reporter
-from .._core.options import checked_branches, checked_budget, is_audited
+from .._core.options import check, check_names, is_audited
 from .._dispatch import attach
 from .blockers import Blockers
 from .capture import CallCapturer
@@ -20,8 +20,8 @@ from .learner import Shared
 from .memory_budget import MemoryBudget
 from .unit import Unit
 
-_CAPTURE_OPTIONS = {"audit", "branches", "direct_param_grads", "keep_graph"}
-_CAPTURE_OPTIONS |= {"retain_graph_in_backward"}
+_OPTIONS = {"memory_budget", "on_fallback", "audit", "branches", "direct_param_grads", "keep_graph"}
+_OPTIONS |= {"retain_graph_in_backward"}
 
 
 class UnitTree:
@@ -33,15 +33,12 @@ class UnitTree:
         self, driver: Callable[..., Any], roots: Sequence[nn.Module], options: Mapping[str, Any]
     ) -> None:
         """`options` are the keywords of `graph_model`."""
+        check_names(options, _OPTIONS, "graph_model", "give graph_layers a run for it.")
+        check(options)
         keywords = dict(options)
-        memory_budget = checked_budget(keywords.pop("memory_budget", None))
+        memory_budget = keywords.pop("memory_budget", None)
         policy = Policy.chosen(keywords.pop("on_fallback", None))
         keywords["audit"] = is_audited(keywords.get("audit"), by_default=True)
-        checked_branches(keywords.get("branches"))
-        for name in sorted(keywords.keys() - _CAPTURE_OPTIONS):
-            raise TypeError(
-                f"`{name}` is no option of graph_model: give graph_layers a run for it."
-            )
         self._names: dict[nn.Module, str] = {}
         for root, prefix in zip(roots, arguments.names_of(roots), strict=True):
             self._names |= {module: name for name, module in root.named_modules(prefix=prefix)}

@@ -44,6 +44,7 @@ def capture_layers(
 ) -> list[GraphedCallable]:
     """Trace the runs, capture their calls through `driver`, and install a callable on each."""
     layers = _checked(given, runs, options)
+    preflight.check_before_runs(driver, len(layers), options)
     policy, names = Policy.chosen(options.get("on_fallback")), arguments.names_of(layers)
     preflight.refuse_wrappers(layers)
     for layer in layers:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from .._capture import capture_hooks, diagnosis
 from .._compat import cuda, modes, te, torch_private
-from .._core import arguments, trees
+from .._core import arguments, options, trees
 from .._core.fallbacks import Policy
 from .._graphs import delayed_wgrad
 from .._graphs.records import no_eager_route
@@ -46,6 +47,16 @@ def require_te_for(**given: Any) -> None:
             f"`{'`, `'.join(used)}` needs Transformer Engine, which {state}. Install it with"
             f" {te.INSTALL}, or leave that out."
         )
+    options.check(given)  # Only TE can say what is a recipe.
+
+
+def check_before_runs(driver: Callable[..., Any], layers: int, given: Mapping[str, Any]) -> None:
+    """Refuse now the options of `graph_layers` that `driver` would refuse after the runs."""
+    known = inspect.signature(driver).parameters.keys() - {"_frontend"}
+    options.check_names(given, known, "graph_layers with a run", "leave out that, or the runs.")
+    options.check(given)
+    capture_hooks.canonical(layers, given.get("capture_time_hooks"))
+    require_te_for(**{name: given[name] for name in options.QUANTIZATION if name in given})
 
 
 def device_of(modules: Sequence[nn.Module], samples: Any) -> torch.device | Mismatch:

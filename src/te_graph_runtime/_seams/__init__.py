@@ -61,7 +61,7 @@ _hooks = Seam(
     run=capture_hooks.run,
 )
 _isolation = Seam(Isolation=state_restorer.StateRestorer)
-_options = Seam(Options=options.Options)
+_options = Seam(Options=options.Options, check=options.check)
 _ownership = Seam(handed_over=ownership.handed_over, parameter_slots=ownership.parameter_slots)
 _preflight = Seam(eager_callables=preflight.eager_callables)
 _samples = Seam(key=static_inputs.key, private=static_inputs.private)

@@ -110,7 +110,7 @@ class Capture:
     def backward(
         self, outputs: Sequence[Tensor], grad_tensors: Sequence[Tensor], retain_graph: bool = False
     ) -> None:
-        self._session.backward(outputs, grad_tensors, retain_graph)
+        self._session.backward(outputs, grad_tensors, bool(retain_graph))
 
     def finish(
         self,

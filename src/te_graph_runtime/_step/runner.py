@@ -15,7 +15,7 @@ from .._capture import diagnosis
 from .._compat import cuda, modes, te, torch_private
 from .._core.fallbacks import FOR_STEPS, Policy, Reporter, Stats
 from .._core.log import logger
-from .._core.options import checked_budget, is_audited
+from .._core.options import is_audited
 from .._core.signature import Parameters
 from .._dispatch.graphed_callable import bypassing
 from .._first_use.call_kind import Churn
@@ -59,7 +59,7 @@ class StepRunner:
         branching = Branching.chosen(options["branches"], self.reporter, self.name)
         self._watches: dict[Any, OptimizerWatch] = {}
         self._settings = CaptureSettings(self._watches, branching, options["keep_graph"])
-        self.kinds = Kinds(checked_budget(options["memory_budget"]))
+        self.kinds = Kinds(options["memory_budget"])
         self.units = Units(driver, {**options, "on_fallback": "silent", "branches": None})
         self.stats, self.tier = Stats(), Tier.EAGER
         #: By cause, the latest reason for a slower tier, and what came of it.
