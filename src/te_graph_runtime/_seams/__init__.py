@@ -61,13 +61,13 @@ _hooks = Seam(
     run=capture_hooks.run,
 )
 _isolation = Seam(Isolation=state_restorer.StateRestorer)
-_options = Seam(Options=options.Options)
+_options = Seam(Options=options.Options, check=options.check)
 _ownership = Seam(handed_over=ownership.handed_over, parameter_slots=ownership.parameter_slots)
 _preflight = Seam(eager_callables=preflight.eager_callables)
 _samples = Seam(key=static_inputs.key, private=static_inputs.private)
 _schedule = Seam(steps=schedule.steps)
 _te = Seam(
-    require_for=te.require_for,
+    require_for=preflight.require_te_for,
     set_capture_end=te.set_capture_end,
     set_capture_start=te.set_capture_start,
     set_weight_flag=te.set_weight_flag,
