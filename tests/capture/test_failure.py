@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from te_graph_runtime import ReplayError, make_graphed_callables
+from te_graph_runtime import make_graphed_callables
 from te_graph_runtime._compat import cuda
 from tests.support import DEVICE, Block, both, close, pair, randn, same_grads, step
 
@@ -98,14 +98,6 @@ def test_after_reset_the_module_is_eager_and_can_be_captured_again():
         make_graphed_callables(graphed, (randn(rows, 8),), on_fallback="error")
         both((graphed, twin), lambda model, rows=rows: step(model, randn(rows, 8)))
         assert graphed.stats.replays == 1
-
-
-def test_a_backward_after_reset_raises():
-    graphed, _ = pair()
-    loss = graphed(randn()).sum()
-    graphed.reset()
-    with pytest.raises(ReplayError, match="was reset"):
-        loss.backward()
 
 
 @pytest.mark.parametrize("how", ["reset", "drop"])

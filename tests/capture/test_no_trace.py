@@ -8,7 +8,6 @@ from torch import nn
 
 from te_graph_runtime import (
     CaptureError,
-    ReplayError,
     graph_layers,
     make_graphed_callables,
 )
@@ -201,14 +200,14 @@ def test_a_parameter_that_gets_new_memory_is_refused():
 
 
 @pytest.mark.parametrize("start", [lambda: None, lambda: randn(8)])
-def test_a_loss_stored_on_the_module_has_its_value_but_refuses_a_gradient(start):
+def test_a_loss_stored_on_the_module_has_its_value_and_its_gradient(start):
     def store(module, x):
         module.state = module.linear(x).square().mean(0)
 
     models = pair(Stateful(store, start), on_fallback="error")
     both(models, lambda model: (step(model), model.state))
-    with pytest.raises(ReplayError, match="flow through `state`"):
-        (models[0](randn()).sum() + models[0].state.sum()).backward()
+    both(models, lambda model: (model(randn()).sum() + model.state.sum()).backward())
+    assert not models[0].stats.eager
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from te_graph_runtime import (
     CaptureError,
     FallbackWarning,
-    ReplayError,
     graph_layers,
     make_graphed_callables,
 )
@@ -128,17 +127,11 @@ def test_graphs_that_never_replay_are_reported_once(policy):
     assert len(caught) == 1
 
 
-def test_a_gradient_penalty_is_pointed_to_disabled():
-    def penalty(model):
-        x = randn(grad=True)
-        (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        grad.square().sum().backward()
-
+@pytest.mark.no_replay
+def test_disabled_runs_the_layers_eagerly_under_any_policy():
     models, graphs = layers(on_fallback="error")
-    with pytest.raises(ReplayError, match=r"graphs.disabled\(\)"):
-        penalty(models[0])
     with graphs.disabled():
-        both(models, penalty, replays=[])
+        both(models, step, replays=[])
     assert graphs.stats.eager == {"disabled": 3}
 
 

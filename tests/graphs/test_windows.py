@@ -13,6 +13,9 @@ from te_graph_runtime._graphs.windows import Windows
 class Pending:
     name, is_owed_a_pass, overwritten_by = "layer", True, None
 
+    def overwrite(self, name):
+        self.overwritten_by = name
+
 
 def two_layers():
     windows, a, b = Windows(), Pending(), Pending()

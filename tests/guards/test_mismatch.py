@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from te_graph_runtime import FallbackWarning, ReplayError, make_graphed_callables
+from te_graph_runtime import FallbackWarning, make_graphed_callables
 from tests.support import (
     DEVICE,
     Block,
@@ -242,14 +242,6 @@ def test_separate_captures_that_share_a_pool():
         make_graphed_callables(block, (randn(grad=True),), pool=pool, on_fallback="silent")
     both((model, twin), lambda m: (step(m[0]), step(m[1]), step(m)), fallbacks={"order": 1})
     assert [block.stats.fallbacks for block in model] == [{}, {"order": 1}]
-
-
-def test_backwards_out_of_order_raise():
-    model, _ = stack(2)
-    first, second = (block(randn(grad=True)).sum() for block in model)
-    first.backward()
-    with pytest.raises(ReplayError, match=r"Block\[1\]: Block\[0\], which shares its memory pool"):
-        second.backward()
 
 
 class Tunable(nn.Module):

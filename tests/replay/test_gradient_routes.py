@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from te_graph_runtime import make_graphed_callables
+from te_graph_runtime._compat import node_hooks
 from tests.support import Block, both, close, pair, randn, step
 
 
@@ -23,15 +24,21 @@ def settled(models=None):
     return models
 
 
-def test_accumulators_get_none_and_their_hooks_find_the_gradient_in_place():
-    graphed, twin = settled()
-    seen, weight = [], graphed.up.weight
-    node = accumulator_of(weight)
-    node.register_hook(lambda _, given: seen.append((given[0], weight.grad.clone())))
-    for _ in range(2):
-        both((graphed, twin), step)
-        assert seen[-1][0] is None
-        close(seen[-1][1], twin.up.weight.grad)
+@pytest.mark.parametrize("kind", ["register_prehook", "register_hook"])
+def test_a_hook_on_an_accumulator_is_shown_the_gradient(kind):
+    def run(model):
+        seen = []
+        node = accumulator_of(model.up.weight)
+        with getattr(node, kind)(lambda *grads: seen.append(grads[-1][0].clone())):
+            step(model), step(model)
+        return seen
+
+    both(settled(), run)
+
+
+def test_an_accumulator_that_never_had_a_hook_is_not_given_an_empty_table():
+    graphed, _ = settled()
+    assert not node_hooks.may_have(accumulator_of(graphed.up.weight))
 
 
 HOLDS = {

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from te_graph_runtime import ReplayError, make_graphed_callables
+from te_graph_runtime import make_graphed_callables
 from te_graph_runtime._graphs import copying, packing
 from tests.support import (
     DEVICE,
@@ -251,21 +251,14 @@ def test_a_parameter_that_the_module_does_not_list_still_trains():
     close(outside.grad, twin_outside.grad)
 
 
-def test_a_second_backward_needs_a_retained_graph():
+def test_a_second_backward_replays_with_a_retained_graph():
     def twice(model):
         loss = model(randn(grad=True)).square().sum()
         loss.backward(retain_graph=True)
         loss.backward()
 
-    both(stack(retain_graph_in_backward=True), twice)
-    with pytest.raises(ReplayError, match="retain_graph_in_backward"):
-        twice(pair()[0])
-
-
-def test_double_backward_is_refused():
-    x = randn(grad=True)
-    with pytest.raises(ReplayError, match="create_graph"):
-        torch.autograd.grad(pair()[0](x).sum(), x, create_graph=True)
+    both(models := stack(retain_graph_in_backward=True), twice)
+    assert not any(block.stats.eager for block in models[0])
 
 
 def test_a_frozen_module_passes_gradients_through_or_has_none():

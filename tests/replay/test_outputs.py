@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from te_graph_runtime import ReplayError, graph_layers, make_graphed_callables
+from te_graph_runtime import graph_layers, make_graphed_callables
 from tests.support import Block, Lambda, both, close, falls_back, linear, pair, randn, stack, step
 
 
@@ -226,13 +226,10 @@ def test_changing_an_output_in_place_is_as_legal_as_in_eager():
             run(model)
 
 
-def test_an_eval_capture_replays_with_grad_enabled_and_refuses_a_backward():
+def test_an_eval_capture_replays_with_grad_enabled():
     model, twin = (each.eval() for each in stack(2))
     make_graphed_callables(tuple(model), ((randn(),), (randn(),)), on_fallback="error")
-    x = randn()
-    close(y := model(x), twin(x))
-    with pytest.raises(ReplayError, match="captured in eval mode"):
-        y.sum().backward()
+    both((model, twin), lambda each: each(randn()), replays=["forward"])
 
 
 def test_outputs_in_a_named_tuple_die_without_the_garbage_collector():

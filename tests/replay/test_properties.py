@@ -9,11 +9,12 @@ import copy
 import dataclasses
 import functools
 import io
+import math
 from collections import Counter
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -26,7 +27,7 @@ from hypothesis.stateful import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from te_graph_runtime import FallbackError, ReplayError, describe, make_graphed_callables
+from te_graph_runtime import FallbackError, describe, make_graphed_callables
 from tests.support import DEVICE, WIDTH, Block, close, grads, randn
 
 LAYERS = st.integers(0, 2)
@@ -37,19 +38,18 @@ class Call:
     """A replayed forward."""
 
     layer: int
-    #: Whether a later replay has written to the buffer of its output.
-    is_stale: bool = False
 
 
 class Rules:
     """What docs/correctness.md promises for layers that were captured together, in order.
 
     A call is pending from its forward to its backward. Its activations are safe only from the
-    graphs of later layers, which were captured between the two.
+    graphs of later layers, which were captured between the two. Without them, its backward
+    recomputes the forward.
     """
 
-    def __init__(self, twin, clones):
-        self.twin, self.clones, self.pending, self.latest = twin, clones, [], {}
+    def __init__(self, twin):
+        self.twin, self.pending = twin, []
         self.was_frozen = [not block.down.weight.requires_grad for block in twin]
         self.moved, self.reset = set(), set()
         #: For each layer, its "forward" and "backward" replays, and its fallbacks by cause.
@@ -66,7 +66,7 @@ class Rules:
             causes = {
                 "shape": rows != 4,
                 "keyword": scale != 1.0,
-                "mode": not block.dropout.training,
+                "mode": not block.dropout.training and layer not in self.moved,
                 "parameter": layer in self.moved or unfrozen,
                 "order": self.is_blocked(layer),
             }
@@ -87,11 +87,9 @@ class Rules:
                 self.overwrite(call.layer)
                 self.replay(call, True)
             for call in reversed(calls):
-                if call not in self.pending:
-                    # Autograd may be the first to notice, if an eager operator saved the output.
-                    return [ReplayError, RuntimeError] if call.is_stale else [ReplayError]
-                self.overwrite(call.layer)
-                self.counts[call.layer]["backward"] += 1
+                if call in self.pending and call.layer not in self.reset:
+                    self.overwrite(call.layer)
+                    self.counts[call.layer]["backward"] += 1
             return []
         finally:
             self.forget(calls)
@@ -101,8 +99,6 @@ class Rules:
 
     def replay(self, call, has_grad):
         self.counts[call.layer]["forward"] += 1
-        self.latest.get(call.layer, call).is_stale = not self.clones
-        self.latest[call.layer], call.is_stale = call, False
         if has_grad:
             self.pending.append(call)
 
@@ -149,7 +145,7 @@ class Twins(RuleBasedStateMachine):
         make_graphed_callables(
             self.models[0].train(), samples, on_fallback="silent", **self.options
         )
-        self.rules = Rules(self.models[1].train(), self.options["clone_outputs"])
+        self.rules = Rules(self.models[1].train())
 
     @rule(
         layers=st.one_of(st.just([0, 1, 2]), st.lists(LAYERS, min_size=1, max_size=3)),
@@ -255,13 +251,16 @@ class Twins(RuleBasedStateMachine):
             assert block.stats.replays == counts["forward"]
 
 
-def test_random_programs_follow_the_rules():
+def test_random_programs_follow_the_rules(monkeypatch):
+    monkeypatch.setattr("te_graph_runtime._replay.recomputation.IN_A_ROW", math.inf)
+    monkeypatch.setattr("te_graph_runtime._dispatch.eager_calls.QUIET_RECOMPUTATIONS", math.inf)
     options = settings(
         max_examples=40,
         stateful_step_count=20,
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(Twins, settings=options)
@@ -271,9 +270,9 @@ def test_random_programs_follow_the_rules():
     ("modes", "which", "errors"),
     [
         (["plain", "plain"], -1, [None, None]),
-        (["plain", "plain"], 0, [None, ReplayError]),
+        (["plain", "plain"], 0, [None, None]),
         (["plain", "checkpoint"], 0, [None, None]),
-        (["checkpoint", "plain"], 0, [None, ReplayError]),
+        (["checkpoint", "plain"], 0, [None, None]),
         (["reentrant", "plain"], 0, [FallbackError, None]),
     ],
 )

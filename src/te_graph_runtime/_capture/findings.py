@@ -100,11 +100,9 @@ class WarmupFindings:
 
     def lasting_tensors(self) -> list[Tensor]:
         """Return all that the forward reads in place, with the trainable tensors first."""
-        written, state = self.usage.written, set(map(id, self.flowing.values()))
-        tensors = {
-            id(t): t for t in (*self.leaves, *self.usage.tensors_read()) if id(t) not in state
-        }
-        return [t for t in tensors.values() if written.isdisjoint(memory.storages_of([t]))]
+        passing = memory.storages_of(self.flowing.values()).union(self.usage.written)
+        tensors = {id(t): t for t in (*self.leaves, *self.usage.tensors_read())}.values()
+        return [tensor for tensor in tensors if passing.isdisjoint(memory.storages_of([tensor]))]
 
     def histories(self, changes: Iterable[Change]) -> list[Change]:
         """Return those of a forward's changes through which a gradient can come into it."""

@@ -25,7 +25,7 @@ from .._tracing.attribute_state import AttributeState, Change
 from ..errors import CaptureError
 from .findings import WarmupFindings, leaves_behind
 from .plan import CapturePlan
-from .starting_values import StartingValues
+from .starting_values import StartingValues, watchable
 
 
 class LayerRecorder:
@@ -82,6 +82,8 @@ class LayerRecorder:
         layout = outputs.OutputLayout(whole, picked, self._is_external)
         _refuse_opaque_outputs(trees.template("output", result, host=True), findings)
         roots = self._roots = outputs.roots_of(whole, picked)
+        # Like the outputs that the driver holds, these keep their memory until the capture ends.
+        self._stored_outputs = [t.detach() for c in histories for t in trees.all_tensors(c.value)]
         self._returned = set(map(id, trees.flatten(result)[0]))
         mutated = [i for i, t in enumerate(inputs) if torch_private.version_of(t) != versions[i]]
         unversioned = findings.written_inputs | findings.exposed_inputs
@@ -128,7 +130,7 @@ class LayerRecorder:
             saved_inputs=[
                 i for i in findings.saved_inputs if i not in mutated and findings.is_deep
             ],
-            saved_tensors=findings.saved_tensors,
+            saved_tensors=watchable(findings.saved_tensors),
             reach=_reach(inputs, roots),
             output_sources=autograd_graph.sources_among(roots),
             sharing=autograd_graph.sharing_saved_tensors(roots),

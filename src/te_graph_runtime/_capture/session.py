@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from .._branches.brancher import COLLECTIVES, Brancher, Branching
 from .._compat import cuda, distributed, library_memory, te
 from .._core import arguments, attributes, trees
-from .._core.attributes import AttributePath, Store
+from .._core.attributes import Store
 from .._core.fallbacks import FOR_SAMPLES, Reporter
 from .._core.log import logger
 from .._core.schedule import Pass, Step
@@ -68,9 +68,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         self._names = arguments.names_of(plan.modules)
         self._findings = _blank_findings(plan)
         self._cleanup = contextlib.ExitStack()
-        self._leaves: dict[AttributePath, Tensor] = {}
-        for findings in self._findings.values():
-            self._cut_histories(findings)
+        self._cut_histories()
         self._copy_flags = torch.zeros(len(plan.args), 2, dtype=torch.bool, device=cuda.TYPE)
         self._warmup_passes: dict[int, WarmupPass] = {}
         self._recorders: dict[int, LayerRecorder] = {}
@@ -218,19 +216,19 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
             distributed.completed(tensor)
         return result
 
-    def _cut_histories(self, findings: WarmupFindings) -> None:
+    def _cut_histories(self) -> None:
         """Have what was computed for the modules beforehand, such as a weight by a hook, be state
         that each replay loads. The passes get a leaf in its place."""
-        for module in findings.module.modules() if findings.is_deep else ():
-            for name, value in list(vars(module).items()):
-                path = AttributePath(module, (name,))
-                if isinstance(value, Tensor) and (value.grad_fn or value is self._leaves.get(path)):
-                    if value.grad_fn is not None:
-                        self._cleanup.callback(path.store, Store.ASSIGN, value)
-                        self._leaves[path] = value.detach().requires_grad_()
-                        path.store(Store.ASSIGN, self._leaves[path])
-                        attributes.declare_state(path, Store.ASSIGN)
-                    findings.flowing[path] = self._leaves[path]
+        deep = [findings for findings in self._findings.values() if findings.is_deep]
+        computed = {findings: attributes.computed_for(findings.module) for findings in deep}
+        leaves = {path: tensor for each in computed.values() for path, tensor in each.items()}
+        for path, tensor in leaves.items():
+            self._cleanup.callback(path.store, Store.ASSIGN, tensor)
+            leaves[path] = tensor.detach().requires_grad_()
+            path.store(Store.ASSIGN, leaves[path])
+            attributes.declare_state(path, Store.ASSIGN)
+        for findings, paths in computed.items():
+            findings.flowing = {path: leaves[path] for path in paths}
 
     def _explore_all(self) -> None:
         """Take the layers in turn for each pass, since one may read what another stores."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._compat import cuda, torch_private
 from .._core import fp8_state, memory
@@ -62,10 +62,15 @@ class StartingValues:
                 module: module.training for module in (*findings.module.modules(), *usage.reads)
             },
             leaves=findings.leaves,
-            saved=findings.saved_tensors,
-            others=[tensor for tensor in findings.lasting_tensors() if id(tensor) not in saved],
+            saved=watchable(findings.saved_tensors),
+            others=watchable(t for t in findings.lasting_tensors() if id(t) not in saved),
             written=list(usage.written),
             state=self._state,
             written_inputs=self._written,
             generators=[*generators, *usage.generators.values()],
         )
+
+
+def watchable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return tensors with the same versions that let a guard see if the user drops one of these."""
+    return [t if t.requires_grad or isinstance(t, nn.Parameter) else t.detach() for t in tensors]

@@ -99,11 +99,9 @@ def uncounted_hooks() -> Iterator[None]:
         RemovableHandle.next_id = count
 
 
-def tensor_hook_table(tensor: Tensor) -> Mapping[int, Any]:
-    """Give a new output the table that its hooks will go into, which outlives the tensor."""
-    tensor._backward_hooks = table = OrderedDict[int, Any]()
+def set_hook_table(tensor: Tensor, table: OrderedDict[int, Any]) -> None:
+    tensor._backward_hooks = table
     tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
-    return table
 
 
 def tensor_hook_tables(tensor: Tensor) -> Iterator[Mapping[int, Any]]:
@@ -314,6 +312,13 @@ def hook_tables(module: nn.Module) -> Iterator[MutableMapping[int, Any]]:
     yield module._forward_hooks
     yield module._backward_pre_hooks
     yield module._backward_hooks
+
+
+def reparametrizing_hooks(module: nn.Module) -> list[str]:
+    """Return, for each of a module's own hooks from ``torch.nn.utils``, the weight that it sets."""
+    hooks = module._forward_pre_hooks.values()
+    own = (vars(hook) for hook in hooks if type(hook).__module__.startswith("torch.nn.utils."))
+    return [each.get("name") or each["_tensor_name"] for each in own]
 
 
 def global_hook_tables() -> tuple[MutableMapping[int, Any], ...]:

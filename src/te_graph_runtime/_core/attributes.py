@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable, MutableMapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._compat import torch_private
 
@@ -83,3 +83,13 @@ def declare_cache(path: AttributePath) -> None:
 
 def caches_of(module: nn.Module) -> set[Keys]:
     return _caches.get(module, set())
+
+
+def computed_for(root: nn.Module) -> dict[AttributePath, Tensor]:
+    """Return the attributes in a module's tree that are tensors with a history."""
+    return {
+        AttributePath(module, (name,)): value
+        for module in root.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.grad_fn is not None
+    }

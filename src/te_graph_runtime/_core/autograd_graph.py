@@ -25,7 +25,9 @@ def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
 def sources_among(outputs: Sequence[Tensor]) -> dict[int, list[int]]:
     """Return, by the index of each output that is computed from others, the indices of those that
     it reaches without passing a third. An output comes after all of its own."""
-    edges: dict[Any, int] = {(t.grad_fn, t.output_nr): i for i, t in enumerate(outputs) if t.grad_fn}
+    edges: dict[Any, int] = {
+        (t.grad_fn, t.output_nr): i for i, t in enumerate(outputs) if t.grad_fn
+    }
     found = {}
     in_order = sorted(edges, key=lambda edge: torch_private.node_number(edge[0]))
     for start, position in in_order if len(edges) > 1 else ():

@@ -72,14 +72,9 @@ def temporarily(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
         _revert(vars(module), replaced, values)
 
 
-@contextlib.contextmanager
-def hooks_lifted(module: nn.Module) -> Iterator[None]:
+def hooks_lifted(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Set a module's own hooks aside. They run outside its forward, so around every replay."""
-    with contextlib.ExitStack() as stack:
-        for table in torch_private.hook_tables(module):
-            stack.callback(table.update, dict(table))
-            table.clear()
-        yield
+    return torch_private.emptied(torch_private.hook_tables(module))
 
 
 def _replace(attributes: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from .._capture import static_inputs
 from .._capture.state_restorer import StateRestorer
 from .._compat import cuda, modes, te, torch_private
 from .._core import attributes, fp8_state, trees
+from .._core.attributes import AttributePath
 from .._tracing.attribute_state import AttributeState
 
 
@@ -40,6 +41,8 @@ class ObservedCall:
     parameters: list[fsdp.ParameterRef]
     #: The state that the default generator pointed to, which a tracker's fork changes.
     rng_state: torch.Generator | None
+    #: Attributes that were computed for the call and need a gradient, such as a hook's weight.
+    computed: dict[AttributePath, Tensor]
 
     @property
     def key(self) -> Hashable:
@@ -133,11 +136,8 @@ class CallTracer:
         tensors, grad = (*trees.flatten(call)[0], *layer.parameters()), torch.is_grad_enabled()
         flows = grad and any(tensor.requires_grad for tensor in tensors)
         context = training, grad, flows, cuda.autocast_dtype(), fp8_state.current_options()
-        self._observed_calls.append(
-            ObservedCall(
-                index, args, kwargs, *context, fsdp.parameter_refs(layer), cuda.rng_state(tensors)
-            )
-        )
+        state = fsdp.parameter_refs(layer), cuda.rng_state(tensors), attributes.computed_for(layer)
+        self._observed_calls.append(ObservedCall(index, args, kwargs, *context, *state))
 
     def _pack(self, tensor: Tensor) -> weakref.ref[Tensor] | None:
         """A layer may differentiate inside its forward, so its activations last until it ends."""

@@ -135,6 +135,8 @@ class _Collector(Frontend):
                 for child, mode in zip(module.modules(), call.modes, strict=True):
                     stack.callback(setattr, child, "training", child.training)
                     child.training = mode  # The run may have switched modes itself.
+                for path, tensor in call.computed.items():
+                    stack.enter_context(attach.temporarily(path.module, {path.name: tensor}))
             args, kwargs = [call.args for call in bucket], [call.kwargs for call in bucket]
             self._driver(modules, args, sample_kwargs=kwargs, _frontend=self, **options)
 

@@ -12,6 +12,7 @@ from .._compat import megatron, torch_private
 from .._core.threads import lock
 from .._graphs.records import CapturedLayer
 from ..errors import Mismatch, ReplayError
+from . import absent_gradients
 from .autograd_node import LEADING_ARGUMENTS
 from .context import GraphState, ReplayContext
 from .recomputation import Recomputer, because
@@ -72,6 +73,8 @@ class BackwardRoute:
                     self.recomputer.note_replay(call)
             else:
                 results = self._recompute(node, call, grads, reason, not is_last)
+        if self._reach and any(grad is None for grad in grads):
+            self._spare_hooks(call, results)
         if is_last:
             call.forget()
         return results
@@ -86,6 +89,10 @@ class BackwardRoute:
             graph = recomputer.graph_of(call, torch.is_grad_enabled())
             with recomputer.environment():
                 return graph.passed_back(index, grad, inner)
+
+    def _spare_hooks(self, call: ReplayContext, results: Grads) -> None:
+        tensors = zip(reversed((*call.tensors, *call.edges)), reversed(results), strict=False)
+        absent_gradients.spare_hooks(tensor for tensor, grad in tensors if grad is None)
 
     def _given(self, call: ReplayContext, grads: Grads) -> Collection[int]:
         given = [index for index, grad in enumerate(grads) if grad is not None]

@@ -42,7 +42,7 @@ class ForwardReplay:
         self._inputs, self._lender = record.inputs, OutputLender(record)
         self._stored = record.stored or None
         self._is_bare_output = record.layout.is_one_tensor
-        self._output_sources = record.output_sources or None
+        self._output_sources = record.output_sources if record.reach else None
         self._writes_inputs = bool(record.mutated_inputs or record.unversioned_inputs)
         self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
         # A caller can hold a static input only if an output aliases it, or through an export.

@@ -22,17 +22,19 @@ import torch
 from torch import Tensor
 
 from .._compat import node_hooks, torch_private
+from . import absent_gradients
 
 # Their hooks only tell them that the backward has come this far.
 _FRAMEWORKS = ("torch.distributed.", "megatron.", "transformer_engine.", "deepspeed.")
 
 
 class InnerOutputs:
-    """Watches those of one call, without keeping them alive."""
+    """Watches those of one call with several outputs, without keeping them alive."""
 
     def __init__(self, sources: Mapping[int, Sequence[int]]) -> None:
         """`sources` has, by the index of an output, those that it was directly computed from."""
         self.sources, self._registered = sources, torch_private.hooks_registered()
+        self._inner = {index for inner in sources.values() for index in inner}
         self._watched: dict[int, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
         #: The backward in which they were last asked about, and whether any was observed in it.
         self._backward, self._are_observed = -1, False
@@ -41,11 +43,13 @@ class InnerOutputs:
         """Return the call's outputs, each with edges to those that it was computed from."""
         outputs = list(raw)
         for index, inner in self.sources.items():
-            for each in inner:
-                if each not in self._watched:
-                    table = torch_private.tensor_hook_table(outputs[each])
-                    self._watched[each] = weakref.ref(outputs[each]), table
             outputs[index] = _apply(call, index, raw[index], *map(outputs.__getitem__, inner))
+        flowing = ((index, each) for index, each in enumerate(outputs) if each.requires_grad)
+        for index, output in flowing:
+            if index in self._inner or index not in self.sources:
+                table = absent_gradients.hook_table(output)
+                if index in self._inner:
+                    self._watched[index] = weakref.ref(output), table
         return tuple(outputs)
 
     def are_observed(self, edges: Sequence[Any]) -> bool:
@@ -98,5 +102,6 @@ _Node: Any = torch_private.direct_node_type(_Fed)
 
 
 def _is_users(hook: Any) -> bool:
+    hook = absent_gradients.unwrapped(hook)
     function = getattr(hook, "func", hook)  # Of a partial.
     return not str(getattr(function, "__module__", "")).startswith(_FRAMEWORKS)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._adapters import fsdp
+from .._adapters import fsdp, reparametrizations
 from .._capture.environment import capture_environment
 from .._capture.plan import CapturePlan
 from .._capture.session import CaptureSession
@@ -67,6 +67,8 @@ class Capture:
         )
         device = getattr(preflight.device_of(modules, samples), "index", None)
         with capture_environment(device, records_grad), self.cleanup:
+            for module in modules:
+                self.cleanup.enter_context(reparametrizations.set_aside(module))
             yield
 
     def stage_sharded_layers(self, modules: Sequence[nn.Module]) -> None:

@@ -51,8 +51,7 @@ class Usage:
 
     def tensors_read(self) -> list[Tensor]:
         """Return the lasting tensors that no forward writes, and whose changes can be told."""
-        users = (
-            u for s, each in self.memory.items() if s not in self.written for u in each.values()
-        )
-        found = (torch_private.base_of(tensor) for user in users if (tensor := user()) is not None)
-        return list({id(tensor): tensor for tensor in found if not tensor.is_inference()}.values())
+        tables = (users for storage, users in self.memory.items() if storage not in self.written)
+        alive = (t for users in tables for user in users.values() if (t := user()) is not None)
+        found = {id(base): base for base in map(torch_private.base_of, alive)}.values()
+        return [tensor for tensor in found if not tensor.is_inference()]
