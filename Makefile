@@ -27,7 +27,7 @@ lint: $(VENV)/installed
 test-torch: $(VENV)/installed
 	for torch in $(TORCHES); do \
 	    PYTHONPATH=src $(BIN)/uv run --no-project --isolated --refresh-package torch \
-	        --with "$$torch" --with numpy,pytest,pytest-xdist,hypothesis \
+	        --with "$$torch" --with numpy,pytest,pytest-xdist,hypothesis,expecttest \
 	        python -m $(PYTEST) || exit; \
 	done
 

@@ -273,6 +273,7 @@ def install():
         current_stream=lambda device=None: _streams[-1],
         default_generators=[torch.default_generator],
         device=contextlib.nullcontext,
+        empty_cache=lambda: None,
         graph=_graph,
         graph_pool_handle=pool_handle,
         stream=_on_stream,

@@ -93,6 +93,7 @@ class Cause(StrEnum):
     NO_GAIN = "no_gain"
     COLLECTIVE = "collective"
     OVERLAP = "overlap"
+    THREAD = "thread"
 
 
 class Tier(StrEnum):

@@ -376,3 +376,19 @@ def test_graphs_follow_a_trackers_forks_and_new_states(forks_inside):
     actual, stats = training(True)
     torch.testing.assert_close(actual, training(False)[0], rtol=0, atol=0)
     assert (stats.replays, stats.fallbacks) == ((8, {"generator": 2}) if forks_inside else (10, {}))
+
+
+def test_the_first_microbatch_overwrites_main_grad_without_a_sample_of_it():
+    def main_grad(is_graphed):
+        torch.manual_seed(0)
+        layer = te.Linear(WIDTH, WIDTH, bias=False, fuse_wgrad_accumulation=True)
+        layer.weight.main_grad = torch.zeros_like(layer.weight)
+        batches = [torch.randn(32, WIDTH, device="cuda", requires_grad=True) for _ in range(5)]
+        if is_graphed:
+            te_graph_runtime.make_graphed_callables(layer, (batches[0],))
+        for number, x in enumerate(batches):
+            layer(x, is_first_microbatch=number % 3 == 0).square().mean().backward()
+        assert not is_graphed or layer.stats.replays == 5
+        return layer.weight.main_grad
+
+    torch.testing.assert_close(main_grad(True), main_grad(False))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from te_graph_runtime import ReplayError, describe, graph_model
+from te_graph_runtime import describe, graph_model
 from tests.support import DEVICE, WIDTH, close, randn
 from tests.training import Layer, Net, graph_count, graphed_units, one_call, train, trained
 
@@ -166,14 +166,11 @@ def penalty(model, step):
     return grad.square().mean()
 
 
-def test_a_gradient_penalty_raises_and_works_when_disabled():
+def test_a_gradient_penalty_gives_eagers_gradients():
     model = Net()
-    twin, handle = copy.deepcopy(model), graph_model(model)
-    with handle.disabled():
-        close(train(model, penalty), train(twin, penalty))
-    assert handle.stats.eager == {"disabled": 12}
-    with pytest.raises(ReplayError, match=r"disabled\(\)"):
-        train(model, penalty)
+    twin, handle = copy.deepcopy(model), graph_model(model, on_fallback="silent")
+    close(train(model, penalty), train(twin, penalty))
+    assert handle.stats.replays and handle.stats.eager["recomputation"]
 
 
 def test_two_backwards_through_one_forward():

@@ -222,12 +222,11 @@ def test_a_refused_capture_takes_back_its_updates_of_a_parameter(update, is_trai
 def test_a_loss_that_a_module_keeps_gets_its_gradient():
     class Balanced(Middle):
         def forward(self, x):
-            self.balance = x.square().mean()  # blamed
+            self.balance = x.square().mean()
             return self.inner(x)
 
-    with pytest.warns(FallbackWarning, match=f"keeps `balance` at {blamed_line(Balanced)}"):
-        handle = trained(Net(Balanced()), lambda m, step: one_call(m, step) + m.middle.balance)
-    assert graphed_units(handle) == ["stack", "middle.inner", "last"]
+    handle = trained(Net(Balanced()), lambda m, step: one_call(m, step) + m.middle.balance)
+    assert graphed_units(handle) == [""] and handle.stats.replays > 6
 
 
 def test_a_value_that_fails_two_audits_is_left_out_of_the_graphs():

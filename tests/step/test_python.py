@@ -14,7 +14,7 @@ import torch
 from torch import nn, optim
 
 from te_graph_runtime import FallbackError, graph_step
-from tests.steps import EAGER, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
+from tests.steps import UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, randn
 from tests.variables import Settings, variables
 
@@ -264,8 +264,7 @@ def test_a_failed_capture_leaves_nothing_half_done():
     compared(program, UNITS, "waits for the GPU")
 
 
-@pytest.mark.no_replay
-def test_a_gradient_penalty_that_steps_down_runs_eagerly():
+def test_a_gradient_penalty_that_steps_down_gives_eagers_gradients():
     def program(wrap):
         optimizer, log = optim.SGD((model := mlp()).parameters(), 0.1), []
 
@@ -279,7 +278,7 @@ def test_a_gradient_penalty_that_steps_down_runs_eagerly():
 
         return losses(step, 12), log
 
-    compared(program, EAGER, "create_graph")
+    compared(program, UNITS, "it changes `log`")
 
 
 @pytest.mark.no_replay

@@ -1,4 +1,4 @@
-"""``weight_norm``, ``spectral_norm`` and pruning, which compute a module's weight in its own hook."""
+"""``weight_norm``, ``spectral_norm`` and pruning, which compute a module's weight in a hook."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._compat import megatron, torch_private
@@ -17,6 +18,7 @@ from .comparison import Comparison
 LONGEST_INTERVAL = 8191
 #: The first audited call of a graph that differs from an audited one only in its shapes.
 AFTER_A_PRECEDENT = 18
+_NO_MEMORY = Mismatch(Cause.MEMORY, "its audit ran out of memory")
 
 
 def next_audit(call: int) -> int:
@@ -75,10 +77,16 @@ class Auditor:
         """`call` is for the `original` forward, and `tensors` and `keywords` for the replay."""
         if self._record.has_collectives:  # Another rank might not run them as often.
             return None
-        comparison = Comparison(self._replay, original, call, tensors, keywords)
-        words = self._difference(comparison.trace())
-        if words is None and self._calls == 1:
-            words = comparison.replay_and_compare()
+        try:
+            comparison = Comparison(self._replay, original, call, tensors, keywords)
+            words = self._difference(comparison.trace())
+            if words is None and self._calls == 1:
+                words = comparison.replay_and_compare()
+        except torch.OutOfMemoryError:
+            if self._record.without_eager_route:
+                raise
+            self._replay.guard.obstacle = _NO_MEMORY
+            return _NO_MEMORY
         return self._verdict(words)
 
     def _difference(self, operators: Sequence[Operator]) -> str | None:

@@ -42,7 +42,7 @@ from .spans import Span, SpanSet
 _ATEN = ("_ZN2at6native", "_ZN2at4cuda")
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 32, 1 << 57
 _WORKSPACE_BYTES = 1 << 20
-#: An operator's time where it cannot be measured: so much for each node, and for each byte that it uses.
+#: An operator's time where it cannot be measured: so much for each node and for each byte.
 _NODE_SECONDS, _BYTE_SECONDS = 2.5e-6, 1e-12
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from .._compat import cuda, transformers
+from .._core import threads
 
 
 @contextlib.contextmanager
@@ -25,13 +26,13 @@ def without_collections() -> Iterator[None]:
 @contextlib.contextmanager
 def capture_environment(device: int | None, records_grad: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        # That also keeps each backward on this thread, which saves a third of the time.
+        stack.enter_context(threads.exclusively())
         stack.enter_context(without_collections())
         stack.enter_context(torch.cuda.device(device))
         stack.enter_context(cuda.sparing_graphs())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(records_grad))
-        # Handing each layer's backward to autograd's thread would take a third of the time.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # Its checks wait for the GPU.
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(transformers.as_if_capturing())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._compat import cuda, megatron, modes, te, torch_private
-from .._core import fp8_state, memory
+from .._core import fp8_state, memory, threads
 from .._graphs.generator_roles import tracked_generators
 from .._tracing import generators
 from .._tracing.attribute_state import AttributeState
@@ -43,8 +43,9 @@ class StateRestorer(contextlib.ExitStack):
 
     def __enter__(self) -> StateRestorer:
         super().__enter__()
+        self.enter_context(threads.exclusively())
         torch.clear_autocast_cache()  # It holds weak references, which forbid a swap.
-        self.callback(torch.set_rng_state, torch.get_rng_state())
+        self._keep_generator(torch.default_generator)
         self._keep_host_generators(generators.on_the_host())
         if cuda.available():
             torch.cuda.current_device()  # This creates the default generators.

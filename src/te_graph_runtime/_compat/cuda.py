@@ -130,7 +130,7 @@ def sparing_graphs() -> Iterator[None]:
 
 
 def _wait_for_draws(graph: Any) -> None:
-    """From torch 2.16, a graph frees its seeds without regard for launches that are not Python's."""
+    """From torch 2.16, a graph frees its seeds regardless of launches that are not Python's."""
     if getattr(graph, "_get_rng_state_buffers", tuple)():
         torch.cuda.synchronize()
 
@@ -180,8 +180,16 @@ def allocated_bytes() -> int:
 
 
 def free_bytes() -> int:
-    """Return the memory that no tensor uses, whether the driver or the allocator has it."""
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - allocated_bytes()
+    """Return the memory that neither a tensor nor a pool uses, and that the process may have."""
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(torch.cuda.get_per_process_memory_fraction() * total)
+    own = torch.cuda.current_device(), (0, 0)
+    cached: int = sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if (segment["device"], tuple(segment["segment_pool_id"])) == own
+    )
+    return min(free, allowed - torch.cuda.memory_reserved()) + cached
 
 
 def release_cached_memory() -> None:

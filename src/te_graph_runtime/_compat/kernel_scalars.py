@@ -73,7 +73,7 @@ def new_placeholder() -> float:
 
 
 class KernelScalars:
-    """The places of some placeholders in a graph that keeps its nodes. See Note [Kernel scalars]."""
+    """The places of placeholders in a graph that keeps its nodes. See Note [Kernel scalars]."""
 
     def __init__(
         self, graph: torch.cuda.CUDAGraph, positions: range, placeholders: Collection[float]

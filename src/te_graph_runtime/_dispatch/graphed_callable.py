@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,19 +13,22 @@ from torch import nn
 
 from .._auditing.auditor import Auditor
 from .._compat import cuda, modes, te, torch_private, transformers
+from .._core import threads
 from .._core.attachment import GraphedForward
 from .._core.fallbacks import Reporter, Stats
-from .._core.signature import Parameters
+from .._core.signature import Parameters, shape_key
+from .._core.threads import Unlocked
 from .._graphs.records import CapturedLayer
 from .._replay import checkpoint
 from .._replay.forward import ForwardReplay
 from ..errors import Cause, Mismatch
-from . import ranks
+from . import memory_pressure, ranks
 from .dispatcher import Dispatcher, Selection
 from .eager_calls import EagerCalls
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_grad_enabled = torch.is_grad_enabled
+_acquire, _release = threads.lock.acquire, threads.lock.release
 _RECOMPUTING = "A checkpoint's recomputation must take the same route as its forward"
 _CHANGED = Mismatch(Cause.MODE, "it was reset, or its mode changed, after the forward")
 _TRANSFORMED = Mismatch(Cause.TRANSFORM, "torch.func, forward-mode AD or torch.jit.trace is active")
@@ -43,6 +46,11 @@ def bypassed() -> Iterator[None]:
         yield
     finally:
         bypassing.pop()
+
+
+def wait_for_turn() -> bool:
+    """Try for the lock, unless its holder is capturing, and may be waiting for this very call."""
+    return not (bypassing or te.is_capturing()) and _acquire(True, threads.PATIENCE)
 
 
 class GraphedCallable(GraphedForward):
@@ -97,23 +105,36 @@ class GraphedCallable(GraphedForward):
         self._follow_recomputations()
         self._follow_collectives()
         self._ran_eagerly_under_hooks = False
+        memory_pressure.register(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        has_turn = _acquire(False) or wait_for_turn()
+        try:
+            result = self._dispatch(args, kwargs, has_turn)
+        finally:
+            if has_turn:
+                _release()
+        return result() if type(result) is Unlocked else result
+
+    def _dispatch(self, args: Sequence[Any], kwargs: dict[str, Any], has_turn: bool) -> Any:
+        """Return the result of a replay, or an `Unlocked` eager call. See Note [Threads]."""
         grad = _is_grad_enabled()
         region = checkpoint.current(self) if grad else None
         # The default stream, which is 0, is never captured.
         stream = cuda.raw_stream(self.replays[0].device) if self.replays else 0
         selection: Selection | Mismatch | None
         if type(region) is checkpoint.Reentrant and te.is_capturing():
-            return self._run(self.original, args, kwargs)
+            return Unlocked(self._run, self.original, args, kwargs)
         if region is not None and region.is_recomputation:
             if (selection := self._select_again(region, args, kwargs)) is None:
-                return self._recompute(args, kwargs)
+                return Unlocked(self._recompute, args, kwargs)
         elif bypassing or (stream and cuda.is_capturing()) or te.is_capturing():
             cause = Cause.OUTER_CAPTURE if cuda.is_capturing() and not te.is_capturing() else None
             return self._eager(cause, region, args, kwargs)
+        elif not has_turn:
+            return self._eager(Cause.THREAD, region, args, kwargs)
         elif self._is_disabled or _is_transformed():
             selection = _DISABLED if self._is_disabled else _TRANSFORMED
         else:
@@ -121,7 +142,7 @@ class GraphedCallable(GraphedForward):
             if self._auditors and isinstance(selection, tuple):
                 if (auditor := self._auditors.get(selection[0])) and auditor.is_due():
                     if region is None and auditor.needs_a_real_call():
-                        return self._audited_call(auditor, region, args, kwargs)
+                        return Unlocked(self._audited_call, auditor, region, args, kwargs)
                     call = self.captured, (args, self._parameters.for_eager(kwargs))
                     selection = auditor.compare(*call, selection[1], kwargs) or selection
         if not isinstance(selection, tuple):
@@ -137,7 +158,8 @@ class GraphedCallable(GraphedForward):
         backwards = (replay.handle.backward for replay in self.replays)
         delayed = [backward.wgrad for backward in backwards if backward and backward.wgrad]
         if due := [wgrad for wgrad in delayed if wgrad.due]:
-            due[-1].run()
+            with threads.locked():
+                due[-1].run()
         elif delayed and self.module.training and not (te.is_capturing() or cuda.is_capturing()):
             delayed[0].run()  # It raises, saying that none is due.
         elif eager := getattr(type(self.module), "backward_dw", None):
@@ -150,9 +172,7 @@ class GraphedCallable(GraphedForward):
         A pool's memory comes back when all of its callables have been reset, or have been dropped
         and garbage-collected.
         """
-        self.dispatcher.release()
-        self._auditors.clear()
-        self._obstacle = None
+        self._free_graphs(None)
         if self.uninstall is not None:
             self.uninstall()
             self.uninstall = None
@@ -165,6 +185,18 @@ class GraphedCallable(GraphedForward):
             yield
         finally:
             self._is_disabled = was_disabled
+
+    def _give_back(self) -> None:
+        """Free the graphs for want of memory. The next call says so."""
+        records = [replay.record for replay in self.replays]
+        if records and not any(r.without_eager_route or r.has_collectives for r in records):
+            self._free_graphs(memory_pressure.GIVEN_BACK)
+
+    def _free_graphs(self, obstacle: Mismatch | None) -> None:
+        with threads.locked():
+            self.dispatcher.release()
+        self._auditors.clear()
+        self._obstacle = obstacle
 
     def _add(self, record: CapturedLayer) -> ForwardReplay:
         """Take one more graph."""
@@ -235,8 +267,8 @@ class GraphedCallable(GraphedForward):
         region: checkpoint.Region | None,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-    ) -> Any:
-        """Run the original forward. Without a `cause` it is part of a capture, and not counted."""
+    ) -> Unlocked:
+        """Prepare a call of the original forward. Without a `cause` it is part of a capture."""
         if cause is not None:
             self.stats.eager[cause] += 1
         for replay in self.replays:
@@ -244,9 +276,20 @@ class GraphedCallable(GraphedForward):
         checkpoint.note_eager(self, region)
         if region is None and torch_private.saved_tensor_hooks(False) is not None:
             self._ran_eagerly_under_hooks = True
-        return self._run(
-            self.captured if cause is Cause.AUDIT_CALL else self.original, args, kwargs
-        )
+        forward = self.captured if cause is Cause.AUDIT_CALL else self.original
+        run = Unlocked(self._run, forward, args, kwargs)
+        if cause is None or cause is Cause.TRANSFORM:
+            return run
+        kind = functools.partial(self._kind_of, args, kwargs)
+        return Unlocked(memory_pressure.run_eagerly, run, kind, self._is_compiled)
+
+    def _kind_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+        sizes = (each for each in (*args, *kwargs.values()) if type(each) is int)
+        return id(self), _is_grad_enabled(), shape_key(args, kwargs), *sizes
+
+    def _is_compiled(self) -> bool:
+        was_seen = any(replay.record.is_compiled for replay in self.replays)
+        return was_seen or any(map(modes.is_compiled, self.module.modules()))
 
     def _audited_call(
         self,
@@ -260,10 +303,10 @@ class GraphedCallable(GraphedForward):
                 if isinstance(inner := vars(child).get("forward"), GraphedCallable):
                     stack.enter_context(inner.disabled())
             stack.enter_context(transformers.as_if_capturing())
-            run = functools.partial(self._eager, Cause.AUDIT_CALL, region, args, kwargs)
-            result, mismatch = auditor.watch(run)
+            result, mismatch = auditor.watch(self._eager(Cause.AUDIT_CALL, region, args, kwargs))
         if mismatch is not None:
-            self._report_audit(mismatch)
+            with threads.locked():
+                self._report_audit(mismatch)
         return result
 
     def _report_audit(self, finding: Mismatch) -> None:

@@ -14,9 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat import cuda
+from .._core import threads
 from .._core.fallbacks import Reporter
 from .._core.log import logger
 from .._dispatch.graphed_callable import GraphedCallable
+from .._dispatch.memory_pressure import GIVEN_BACK
+from .._frontends.preflight import OTHER_ALLOCATOR
 from ..errors import Cause, Mismatch
 from .blockers import Blockers, of_failure, of_record, trainable_bytes
 from .call_kind import CallKind, Churn
@@ -79,7 +82,7 @@ class Learner:
         #: With and without a backward: the size of the smallest call that has not fitted.
         self._too_large = {False: math.inf, True: math.inf}
         self._retaining: set[Hashable] = set()
-        self._recomputations = 0
+        self._recomputations, self._has_given_back = 0, False
         self._next_review = REVIEW_INTERVAL
         self._eager_at_review: Counter[str] = Counter()
 
@@ -108,6 +111,8 @@ class Learner:
             return Route(blocker=call.obstacle) if needs_backward() else Route(call.obstacle.cause)
         refusal, until = self._refused.get(call.key, (NO_ROOM, 0))
         if self.calls < until:
+            if refusal is GIVEN_BACK:  # It happened in the middle of someone else's call.
+                self._report(refusal, "Such calls run eagerly")
             return Route(refusal.cause)
         kind = self._recurrence.note(call.key_with_state, self.calls)
         if changing := self._churn.note(call, kind.calls == 1, self._unit.stats.replays):
@@ -142,6 +147,14 @@ class Learner:
         elif finding is not self.reasons.get(Cause.AUDIT):
             self._report(finding, f"{_MAYBE_WRONG} It will be captured again")
 
+    def give_back(self) -> None:
+        """Free the graphs for want of memory. Once may be chance, so they are captured again."""
+        for variant in (freed := list(self.variants)):
+            self.variants.remove(variant.replay)
+            if self._has_given_back:
+                self._refused[variant.key] = GIVEN_BACK, self.calls + REFUSAL_LIFE
+        self._has_given_back |= bool(freed)
+
     def reject_last_graph(self, mismatch: Mismatch) -> None:
         """A graph that may not serve the very call it was captured for would serve no other."""
         *_, last = self.variants
@@ -159,13 +172,15 @@ class Learner:
     def _device_obstacle(self) -> Mismatch | None:
         weight = next(self._module.parameters(), None)
         if not cuda.available():
-            words = "there is no CUDA device"
+            obstacle = Mismatch(Cause.NO_CUDA, "there is no CUDA device")
         elif weight is not None and weight.device.type != cuda.TYPE:
-            words = f"it is on {weight.device}, not on a CUDA device"
+            obstacle = Mismatch(Cause.NO_CUDA, f"it is on {weight.device}, not on a CUDA device")
+        elif cuda.allocator_backend() != "native":
+            obstacle = OTHER_ALLOCATOR
         else:
             return None
         self.variants.free(Variant.is_spent)
-        self._report(obstacle := Mismatch(Cause.NO_CUDA, words), "It runs eagerly")
+        self._report(obstacle, "It runs eagerly")
         return obstacle
 
     def _blocker(self, is_urgent: bool = False) -> Mismatch | None:
@@ -200,8 +215,14 @@ class Learner:
     @contextlib.contextmanager
     def _surveying(self, call: CallKind, kind: Kind) -> Iterator[None]:
         survey = Survey(self._module)
-        with survey.watching():
+        # A generator that has moved may be another thread's doing.
+        has_drawn = any(place.name is None for place in kind.changes)
+        with threads.exclusively() if has_drawn else contextlib.nullcontext(), survey.watching():
             yield
+        with threads.locked():
+            self._conclude(call, kind, survey)
+
+    def _conclude(self, call: CallKind, kind: Kind, survey: Survey) -> None:
         if found := survey.blocker(kind.changes):
             self._block(*found)
         elif survey.changes.keys() - kind.changes.keys():

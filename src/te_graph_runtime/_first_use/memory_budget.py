@@ -13,6 +13,7 @@ import torch
 
 from .._compat import cuda
 from .._core import memory
+from .._graphs.pool import Pool
 from .._graphs.shared_buffers import SharedBuffers
 from .._replay.forward import ForwardReplay
 from ..errors import Cause, Mismatch
@@ -20,7 +21,8 @@ from ..errors import Cause, Mismatch
 NO_ROOM = Mismatch(Cause.MEMORY, "its graphs would not fit into the memory budget")
 NO_MEMORY = Mismatch(Cause.MEMORY, "its capture ran out of memory")
 
-#: The default budget is this share of the memory that is free at the first capture.
+#: By default, a handle fills all handles' pools up to this share of the memory that tensors leave
+#: at its first capture.
 DEFAULT_SHARE = 0.5
 
 
@@ -69,7 +71,8 @@ class MemoryBudget:
         """Say whether `needed` more bytes fit. A pool that is still in use is not evicted, since
         its graphs would only come back and evict another."""
         if self.limit is None:
-            self.limit = int(DEFAULT_SHARE * cuda.free_bytes())
+            others = Pool.total_bytes()
+            self.limit = int(DEFAULT_SHARE * (cuda.free_bytes() + others)) - others
         victims = [
             pool
             for pool in sorted(self.pools, key=lambda pool: pool.last_used)

@@ -39,6 +39,7 @@ class UnitTree:
         memory_budget = keywords.pop("memory_budget", None)
         policy = Policy.chosen(keywords.pop("on_fallback", None))
         keywords["audit"] = is_audited(keywords.get("audit"), by_default=True)
+        self.roots = roots
         self._names: dict[nn.Module, str] = {}
         for root, prefix in zip(roots, arguments.names_of(roots), strict=True):
             self._names |= {module: name for name, module in root.named_modules(prefix=prefix)}

@@ -17,6 +17,8 @@ Whether a unit is blocked depends on the mode and on the call, so each keeps the
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -27,6 +29,9 @@ from torch import nn
 
 from .._adapters import huggingface
 from .._compat import modes, te, torch_private
+from .._core import threads
+from .._core.threads import Unlocked
+from .._dispatch import memory_pressure
 from .._dispatch.graphed_callable import GraphedCallable, bypassing
 from .._replay import checkpoint
 from ..errors import Cause, FallbackError, Mismatch
@@ -41,6 +46,10 @@ _is_compiling = torch.compiler.is_compiling
 class _Thread(threading.local):
     #: Whether a unit that is in charge is running eagerly.
     is_covered = False
+
+    def __init__(self) -> None:
+        #: By unit, the Transformers cache that was taken out of its running call.
+        self.caches: dict[Unit, Any] = {}
 
 
 _thread = _Thread()
@@ -75,7 +84,6 @@ class Unit(GraphedCallable):
         self.captured = adapted(self.original)
         adapter = huggingface.LayerAdapter(module)
         self._cache_adapter = adapter if adapter.is_one_layer else None
-        self._cache: Any = None
         variants = Variants(self._shared.budget, self._add, self._discard)
         self.learner = Learner(self, self._shared, variants)
         self._has_descended: bool | None = None
@@ -84,27 +92,30 @@ class Unit(GraphedCallable):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or self._is_reset:  # The user has asked torch.compile for this call.
             return self.original(*args, **kwargs)
-        if torch_private.backward_id() == -1:
-            if _thread.is_covered or bypassing or te.is_capturing():
+        if _thread.is_covered or bypassing or te.is_capturing():
+            if torch_private.backward_id() == -1:
                 checkpoint.note_eager(self, self._region())
-                return self.original(*args, **kwargs)
+            return self.original(*args, **kwargs)
+        if self._cache_adapter is None:
+            result, cache = super().__call__(*args, **kwargs), None
+        else:
+            args, kwargs, cache = self._cache_adapter.without_cache(args, kwargs)
+            _thread.caches[self] = cache
+            try:
+                result = super().__call__(*args, **kwargs)
+            finally:
+                _thread.caches.pop(self, None)
+        return result.finished(cache) if type(result) is AdaptedResult else result
+
+    def _dispatch(self, args: Sequence[Any], kwargs: dict[str, Any], has_turn: bool) -> Any:
+        args, kwargs = argument_layout.marked(args, kwargs)
+        if has_turn and torch_private.backward_id() == -1:
             self.learner.begin_call()
             if self._shared.is_disabled:
                 return self._eager(Cause.DISABLED, self._region(), args, kwargs)
             if modes.is_intercepted() or checkpoint.is_under_other_hooks():
                 return self._eager(Cause.TRANSFORM, self._region(), args, kwargs)
-        elif _thread.is_covered or bypassing or te.is_capturing():
-            return self.original(*args, **kwargs)
-        cache = None
-        if self._cache_adapter is not None:
-            args, kwargs, cache = self._cache_adapter.without_cache(args, kwargs)
-        self._cache = cache
-        marked_args, kwargs = argument_layout.marked(args, kwargs)
-        try:
-            result = super().__call__(*marked_args, **kwargs)
-        finally:
-            self._cache = None
-        return result.finished(cache) if type(result) is AdaptedResult else result
+        return GraphedCallable._dispatch(self, args, kwargs, has_turn)
 
     @property
     def __code__(self) -> CodeType:
@@ -113,9 +124,13 @@ class Unit(GraphedCallable):
 
     def reset(self) -> None:
         self._is_reset = True
-        for variant in self.learner.variants:
-            self.learner.variants.remove(variant.replay)
+        with threads.locked():
+            for variant in self.learner.variants:
+                self.learner.variants.remove(variant.replay)
         super().reset()
+
+    def _give_back(self) -> None:
+        self.learner.give_back()
 
     def hurry_audits(self) -> None:
         for auditor in self._auditors.values():
@@ -160,11 +175,10 @@ class Unit(GraphedCallable):
             self.tree.free_inside(self.module)
             self._has_just_captured = True
             try:
-                return super().__call__(*args, **kwargs)
+                return super()._dispatch(args, kwargs, True)
             finally:
                 self._has_just_captured = False
-        with route.context:
-            return self._eager(route.cause, region, args, kwargs)
+        return Unlocked(_within, route.context, self._eager(route.cause, region, args, kwargs))
 
     def _leave_to_parts(
         self,
@@ -178,11 +192,16 @@ class Unit(GraphedCallable):
             self._has_descended = True
             self.tree.attach_inside(self.module)
         checkpoint.note_eager(self, region)
-        calls = self._shared.calls
-        result = self._call_forward(args, kwargs)
-        if self._shared.calls == calls:
-            self.stats.eager[blocker.cause] += 1
-        return result
+
+        def run() -> Any:
+            calls = self._shared.calls
+            result = self._call_forward(args, kwargs)
+            if self._shared.calls == calls:
+                self.stats.eager[blocker.cause] += 1
+            return result
+
+        kind = functools.partial(self._kind_of, args, kwargs)
+        return Unlocked(memory_pressure.run_eagerly, run, kind, self._is_compiled)
 
     def _run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         was_covered, _thread.is_covered = _thread.is_covered, True
@@ -198,8 +217,8 @@ class Unit(GraphedCallable):
 
     def _call_forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = argument_layout.unmarked(args, kwargs)
-        if self._cache is not None:
-            args, kwargs = huggingface.with_cache(args, kwargs, self._cache)
+        if (cache := _thread.caches.get(self)) is not None:
+            args, kwargs = huggingface.with_cache(args, kwargs, cache)
         return self.original(*args, **kwargs)
 
     def _select_again(self, *details: Any) -> Any:
@@ -210,3 +229,8 @@ class Unit(GraphedCallable):
             return None if region.is_under_hooks else super()._select_again(*details)
         except FallbackError:
             return None
+
+
+def _within(context: contextlib.AbstractContextManager[Any], run: Callable[[], Any]) -> Any:
+    with context:
+        return run()

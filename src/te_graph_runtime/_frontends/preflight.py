@@ -12,7 +12,7 @@ from torch import nn
 
 from .._capture import capture_hooks, diagnosis
 from .._compat import cuda, modes, te, torch_private
-from .._core import arguments, options, trees
+from .._core import arguments, options, threads, trees
 from .._core.fallbacks import Policy
 from .._graphs import delayed_wgrad
 from .._graphs.records import no_eager_route
@@ -20,11 +20,15 @@ from .._tracing import generators
 from ..errors import CaptureError, Cause, Mismatch, MissingTransformerEngine
 from .callables import Frontend
 
+OTHER_ALLOCATOR = Mismatch(
+    Cause.ALLOCATOR, "backend:cudaMallocAsync frees a graph's memory as it runs"
+)
+
 
 def load_te() -> None:
     """Import TE unless the program has, and leave every generator as it was."""
     if not te.is_loaded():
-        with contextlib.ExitStack() as stack:
+        with threads.exclusively(), contextlib.ExitStack() as stack:
             for generator in (*generators.on_the_host(), *torch.cuda.default_generators):
                 stack.callback(generators.rewinder(generator))
             te.load()
@@ -72,9 +76,7 @@ def device_of(modules: Sequence[nn.Module], samples: Any) -> torch.device | Mism
     if len(usable) > 1:
         raise ValueError(f"One call captures on one device, but found {sorted(map(str, usable))}.")
     if cuda.allocator_backend() != "native":
-        return Mismatch(
-            Cause.ALLOCATOR, "backend:cudaMallocAsync frees a graph's memory as it runs"
-        )
+        return OTHER_ALLOCATOR
     for tensor in trees.all_tensors(samples):
         if tensor.layout is not torch.strided:
             return Mismatch(Cause.STRUCTURE, f"no graph can take {trees.describe(tensor)}")

@@ -20,7 +20,8 @@ node to A's, and it gets the alias of a `SharedGradient`:
 - If A's output has another consumer, autograd delivers a sum, which the host copies as usual.
 - If any other graph of the pool replays in between, it could overwrite the buffer. So the pool
   first has the alias copied out to memory of its own.
-- If a hook has come since A's forward, which may keep what it is shown, B hands autograd a copy at once.
+- If a hook has come since A's forward, which may keep what it is shown, B hands autograd a copy
+  at once.
 
 Where the buffer cannot be shared, the backward too begins with an `InGraphCopy`.
 """

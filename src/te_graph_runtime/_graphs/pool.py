@@ -26,6 +26,9 @@ class Pool:
     #: By capture stream. All graphs of one such stream use the same cuBLAS workspaces.
     _sharing_workspaces: ClassVar[dict[int, MutableSet[Pool]]] = {}
 
+    #: The graphs that were ever added to any pool.
+    captures: ClassVar[int] = 0
+
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         self.windows, self.loans = Windows(), Loans()
@@ -50,6 +53,11 @@ class Pool:
             cls._replacements[handle] = handle = torch.cuda.graph_pool_handle()
         return cls._by_handle.get(handle) or cls(handle)
 
+    @classmethod
+    def total_bytes(cls) -> int:
+        handles = list(cls._by_handle)
+        return sum(map(cuda.pool_sizes().__getitem__, handles)) if handles else 0
+
     def retire(self) -> None:
         """Send later captures elsewhere: torch cannot capture into a pool after an abort."""
         self._replacements[self.handle] = torch.cuda.graph_pool_handle()
@@ -60,6 +68,7 @@ class Pool:
         self._graphs.setdefault(self.handle, weakref.WeakSet()).add(graph)
         self._sharing_workspaces.setdefault(capture_stream, weakref.WeakSet()).add(self)
         self.last_index += 1
+        Pool.captures += 1
         return self.last_index
 
     def discard(self, graph: torch.cuda.CUDAGraph) -> None:

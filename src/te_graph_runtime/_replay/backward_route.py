@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import megatron, torch_private
-from .._core.threads import lock
+from .._core.threads import LONG_PATIENCE, lock
 from .._graphs.records import CapturedLayer
 from ..errors import Mismatch, ReplayError
 from . import absent_gradients
@@ -58,7 +58,8 @@ class BackwardRoute:
         if list(map(torch_private.version_of, call.saved)) != call.versions:
             self._refuse_changes(call, grads)
         keeps_graph, backward = torch_private.backward_keeps_graph(), call.handle.backward
-        with lock:
+        is_held = lock.acquire(True, LONG_PATIENCE)
+        try:
             reason = self._obstacle(call)
             if not keeps_graph:
                 call.freed = self._outputs if given is None else self._freed_by(call, given)
@@ -73,6 +74,9 @@ class BackwardRoute:
                     self.recomputer.note_replay(call)
             else:
                 results = self._recompute(node, call, grads, reason, not is_last)
+        finally:
+            if is_held:
+                lock.release()
         if self._reach and any(grad is None for grad in grads):
             self._spare_hooks(call, results)
         if is_last:
@@ -84,11 +88,10 @@ class BackwardRoute:
     ) -> Grads:
         """Return what one output's gradient adds to those of the outputs that it was made from."""
         self._given(call, [grad if each == index else None for each in range(index + 1)])
-        with lock:
-            recomputer = self._recomputer_for(call, _INNER)
+        recomputer = self._recomputer_for(call, _INNER)
+        with recomputer.environment():
             graph = recomputer.graph_of(call, torch.is_grad_enabled())
-            with recomputer.environment():
-                return graph.passed_back(index, grad, inner)
+            return graph.passed_back(index, grad, inner)
 
     def _spare_hooks(self, call: ReplayContext, results: Grads) -> None:
         tensors = zip(reversed((*call.tensors, *call.edges)), reversed(results), strict=False)

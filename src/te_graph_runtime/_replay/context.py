@@ -132,7 +132,8 @@ class NodeWatch:
 
     def __del__(self) -> None:
         call = self._call
-        call.sources = {}
+        # The pool keeps the call, which must not keep the nodes before this one.
+        call.sources, call.tensors, call.saved = {}, (), [each.detach() for each in call.saved]
         backward = call.handle.backward
         if not (self.is_collecting or (backward and backward.wgrad and backward.wgrad.due is call)):
             call.is_owed_a_pass = False

@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Collection, Hashable, MutableMapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from .._compat import dict_versions, megatron, storages, torch_private
+from .._compat import dict_versions, exports, megatron, storages, torch_private
 from .._core import memory
 from .._graphs.packing import PackedGradients
 
@@ -33,7 +33,15 @@ class _Views:
         self._storages = [chunk.untyped_storage() for chunk in chunks if memory.is_plain(chunk)]
         self._counters = list(map(storages.use_counter, self._storages))
         self._cut()
-        self._idle = self._references()
+        self._idle: object = self._references()
+        for storage in self._storages:
+            exports.listen(storage, weakref.ref(self))
+
+    def before_export(self, storage: UntypedStorage) -> None:
+        self._idle = None
+
+    def on_stream(self, storage: UntypedStorage, stream: torch.cuda.Stream) -> None:
+        self._idle = None  # The allocator knows when that stream is done with it.
 
     def is_exactly(self, grads: Sequence[Tensor | None]) -> bool:
         return all(map(operator.is_, grads, self.grads)) and self._are_as_cut()

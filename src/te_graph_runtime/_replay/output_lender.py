@@ -11,7 +11,9 @@ Before any replay that could overwrite the buffer, the pool has us count that st
     b = layer(y)          there are more users than ours, so the storage gets a copy of the buffer
                           as its memory, under all its tensors at once; b lies in a new storage
 
-A caller who keeps its outputs every time gets plain copies, which cost less than such a move.
+A move waits for the GPU, since any stream may still be reading the buffer. So after each one, the
+caller gets plain copies for ever more calls. ``record_stream`` counts as keeping an output, and an
+export through DLPack or the like moves it first.
 """
 
 from __future__ import annotations
@@ -24,11 +26,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat import storages, torch_private
-from .._core import memory
+from .._core import memory, threads
+from .._graphs import lent_storages
 from .._graphs.records import CapturedLayer
 
-#: After moves in a row, this many calls at most get copies before we try lending again.
-LONGEST_PAUSE = 63
+#: After each move, this many times as many calls get copies as after the move before.
+BACKOFF = 8
 
 
 class OutputLender:
@@ -53,11 +56,12 @@ class OutputLender:
             or memory.storages_of(record.inputs) & self._groups.keys()
         )
         self._is_viewed = record.stored.shares_outputs
-        self._pause = self._copies_left = 0
+        self._pause, self._copies_left = 0, 0
         #: Whether the last call was lent the outputs, and the loan has not ended.
         self.is_lending = False
         #: What callers get aliases of. `users` equals `idle_users` while they hold none.
         self.lent = self._static
+        self.idle_users: object = None
         self._aliases: list[UntypedStorage] = []
         storages.keep_attributes(self, self._aliases)
         storages.keep_attributes(self, list(self._groups))
@@ -67,9 +71,8 @@ class OutputLender:
     def hand_over(self, stream: int, is_awaited: bool) -> tuple[tuple[Tensor, ...], bool]:
         """Return the outputs of the replay just launched, and whether they alias `lent`.
 
-        `is_awaited` says that a backward will follow, so that a window protects the buffers. On
-        another `stream` than the default, a caller may rely on ``record_stream``, which only works
-        for memory that the tensor owns.
+        `is_awaited` says that a backward will follow, so that a window protects the buffers.
+        Nothing is lent on another `stream` than the default, as its callers tend to use several.
         """
         if self._can_lend and not stream:
             if not self._copies_left:
@@ -86,21 +89,25 @@ class OutputLender:
 
     def reclaim(self) -> None:
         self.is_lending = False
-        if self.users() == self.idle_users:
-            self._pause = 0
-            return
-        assert storages.swap_memory is not None
-        for storage in self._aliases:
-            storages.swap_memory(storage, memory.copy_of(storage))
-            del vars(storage)["buffer"]
-        self._copies_left, self._pause = self._pause, min(2 * self._pause + 1, LONGEST_PAUSE)
-        self._renew()
+        if self.users() != self.idle_users:
+            lent_storages.move_out(self._aliases)
+            self._copies_left, self._pause = self._pause, BACKOFF * self._pause or 1
+            self._renew()
+
+    def before_export(self, storage: UntypedStorage) -> None:
+        with threads.locked():
+            if storage in self._aliases:
+                self.reclaim()
+
+    def on_stream(self, storage: UntypedStorage, stream: torch.cuda.Stream) -> None:
+        lent_storages.note_stream(storage, stream)
+        self.idle_users = None
 
     def _renew(self) -> None:
-        lent, self._aliases[:] = list(self._static), map(storages.unowned, self._groups)
+        lent = list(self._static)
+        self._aliases[:] = (lent_storages.over(buffer, buffer, self) for buffer in self._groups)
         with torch.inference_mode(False):
-            for alias, (buffer, indices) in zip(self._aliases, self._groups.items(), strict=True):
-                vars(alias)["buffer"] = buffer  # A caller may outlive the graph.
+            for alias, indices in zip(self._aliases, self._groups.values(), strict=True):
                 for index in indices:
                     lent[index] = _moved_to(alias, lent[index])
         self.lent, counters = tuple(lent), list(map(storages.use_counter, self._aliases))

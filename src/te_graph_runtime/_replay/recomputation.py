@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from .._compat import cuda, te, torch_private, transformers
-from .._core import fp8_state, memory
+from .._core import fp8_state, memory, threads
 from .._core.patching import patched
 from .._core.signature import FIRST_MICROBATCH
 from .._graphs import module_state, outputs
@@ -165,8 +165,8 @@ class Recomputer:
     def graph_of(self, call: ReplayContext, is_connected: bool) -> Recomputed:
         """Return the call's forward as an eager graph, which it keeps for further backwards."""
         if is_connected not in call.recomputed:
-            call.set_aside()
             with self.environment():
+                call.set_aside()
                 self._refuse_changes(call)
                 call.recomputed = {**call.recomputed, is_connected: self._run(call, is_connected)}
         return call.recomputed[is_connected]  # type: ignore[no-any-return]
@@ -175,8 +175,8 @@ class Recomputer:
     def environment(self) -> Iterator[None]:
         """Take the paths that the capture took, with every graph inside the module left out."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(threads.exclusively())
             stack.enter_context(torch.cuda.device(self._device))
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch_private.without_saved_tensor_hooks())
             stack.enter_context(torch.autocast(cuda.TYPE, enabled=False))
             stack.enter_context(te.as_if_capturing())

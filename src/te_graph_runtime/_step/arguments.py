@@ -46,14 +46,16 @@ class StepCall:
         return now.key[1:] != self.key[1:] or now._positions != self._positions  # type: ignore[index]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> StepCall:
-        def replacement(value: Any) -> Any:
-            if isinstance(value, UserDict):
-                vars(twin := copy.copy(value))["data"] = trees.replaced(value.data, replacement)
-                return twin
-            position = self._positions.get(id(value))
-            return NotImplemented if position is None else tensors[position]
-
+        replacement = functools.partial(self._replacement, tensors)
         return StepCall(self._parameters, *trees.replaced((self.args, self.kwargs), replacement))
+
+    def _replacement(self, tensors: Sequence[Tensor], value: Any) -> Any:
+        if isinstance(value, UserDict):
+            inner = functools.partial(self._replacement, tensors)
+            vars(twin := copy.copy(value))["data"] = trees.replaced(value.data, inner)
+            return twin
+        position = self._positions.get(id(value))
+        return NotImplemented if position is None else tensors[position]
 
     @functools.cached_property
     def leaves(self) -> dict[str, Any]:
@@ -70,6 +72,12 @@ class StepCall:
         return {
             path: self._key_of(each) for path, each in leaves if id(each) not in self._positions
         }
+
+    @property
+    def objects(self) -> list[Any]:
+        """The arguments that count by their identity."""
+        keys: set[Any] = set(self.constants.values())
+        return [each for each in self.leaves.values() if (type(each), id(each)) in keys]
 
     @functools.cached_property
     def shapes(self) -> Hashable:

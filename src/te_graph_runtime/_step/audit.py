@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._auditing.auditor import next_audit
 from .._compat import cuda, torch_private
-from .._core import memory, trees
+from .._core import memory, threads, trees
 from .._tracing import generators
 from .._tracing.operator_trace import Operator, OperatorTrace, first_difference
 from .._variables.python_trace import PythonTrace
@@ -78,6 +78,7 @@ class StepAuditor:
             words = _difference(replayed, expected)
         return result, words
 
+    @threads.exclusively()
     def _rehearse(self, call: StepCall) -> Norms | None:
         """Launch the first part and undo that, if that can be undone."""
         graph, modules = self._graph, self._graph.survey.reachable.modules

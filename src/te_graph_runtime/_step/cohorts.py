@@ -45,12 +45,13 @@ def settings_of(group: Group) -> Group:
 
 
 def changed_settings(settings: Group, group: Group) -> list[str]:
-    def is_equal(was: Any, now: Any) -> bool:
-        if isinstance(was, (tuple, list)) and isinstance(now, (tuple, list)):
-            return len(was) == len(now) and all(map(is_equal, was, now))
-        return was is now or (not is_on_the_device(was, group) and trees.is_equal(was, now))
+    return [name for name, was in settings.items() if not _is_equal(was, group.get(name), group)]
 
-    return [name for name, was in settings.items() if not is_equal(was, group.get(name))]
+
+def _is_equal(was: Any, now: Any, group: Group) -> bool:
+    if isinstance(was, (tuple, list)) and isinstance(now, (tuple, list)):
+        return len(was) == len(now) and all(map(_is_equal, was, now, [group] * len(was)))
+    return was is now or (not is_on_the_device(was, group) and trees.is_equal(was, now))
 
 
 def is_on_the_host(value: Any, group: Group) -> bool:
@@ -97,7 +98,7 @@ class Cohort:
         self._scalars: kernel_scalars.KernelScalars | None = None
 
     def capture(self, at_start: Group, is_live: bool) -> None:
-        """`at_start` are the settings with which the step began. Unless `is_live`, they are baked."""
+        """`at_start` are the step's first settings. Unless `is_live`, they are baked."""
         optimizer, group = self._optimizer, self._optimizer.param_groups[self._index]
         self._is_live = is_live or bool(self._counts)
         with modes.untraced():

@@ -22,7 +22,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat import storages, torch_private
-from .._core import memory
+from .._core import memory, threads
+from .._graphs import lent_storages
 from ..errors import CaptureError, Cause, Mismatch
 
 _grad_of = operator.attrgetter("grad")
@@ -41,29 +42,47 @@ class GradBuffers:
         storages.keep_attributes(self, self._storages)
         self._storages += map(self._storage_for, statics)
         self.aliases = list(map(_alias, self._storages, statics))
+        #: By the id of an alias.
+        self.positions = {id(alias): at for at, alias in enumerate(self.aliases)}
         self._counters = list(map(storages.use_counter, self._storages))
-        self._idle = self._references()
+        self._idle, self._has_streams = self._references(), False
 
     def recall(self, positions: Sequence[int] | None = None) -> None:
         """Give memory of their own to the aliases that anything refers to, and make new ones."""
-        if (now := self._references()) == self._idle:
+        if (now := self._references()) == self._idle and not self._has_streams:
             return
-        for at in range(len(self.statics)) if positions is None else positions:
-            if any(counts[at] != idle[at] for counts, idle in zip(now, self._idle, strict=True)):
-                storage, static = self._storages[at], self.statics[at]
-                if storages.swap_memory is not None:
-                    storages.swap_memory(storage, memory.copy_of(storage))
-                    del vars(storage)["buffer"]
-                else:
-                    self.aliases[at].data = self.aliases[at].clone()
-                storage = self._storages[at] = self._storage_for(static)
-                self.aliases[at] = _alias(storage, static)
-                self._counters[at] = storages.use_counter(storage)
+        self._move_out(
+            [
+                at
+                for at in (range(len(self.statics)) if positions is None else positions)
+                if lent_storages.has_streams(self._storages[at])
+                or any(counts[at] != idle[at] for counts, idle in zip(now, self._idle, strict=True))
+            ]
+        )
+
+    def before_export(self, storage: UntypedStorage) -> None:
+        with threads.locked():
+            self._move_out([at for at, each in enumerate(self._storages) if each is storage])
+
+    def on_stream(self, storage: UntypedStorage, stream: torch.cuda.Stream) -> None:
+        lent_storages.note_stream(storage, stream)
+        self._has_streams = True
+
+    def _move_out(self, positions: Sequence[int]) -> None:
+        if positions and storages.swap_memory is not None:
+            lent_storages.move_out([self._storages[at] for at in positions])
+        for at in positions:
+            if storages.swap_memory is None:
+                self.aliases[at].data = self.aliases[at].clone()
+            storage = self._storages[at] = self._storage_for(self.statics[at])
+            del self.positions[id(self.aliases[at])]
+            self.aliases[at] = _alias(storage, self.statics[at])
+            self.positions[id(self.aliases[at])] = at
+            self._counters[at] = storages.use_counter(storage)
+        self._has_streams = any(map(lent_storages.has_streams, self._storages))
 
     def _storage_for(self, static: Tensor) -> UntypedStorage:
-        storage = storages.unowned(static.untyped_storage())
-        vars(storage)["buffer"] = static, self._owner
-        return storage
+        return lent_storages.over(static.untyped_storage(), (static, self._owner), self)
 
     def _references(self) -> tuple[list[int], ...]:
         in_python = list(map(sys.getrefcount, self.aliases))
@@ -209,12 +228,19 @@ class StepGradients:
         for leaf, grad in others:
             leaf.grad = grad
         self._shared.lent = self._made
-        buffers = list(map(_grad_of, self._continued[part]))
+        places = [self._place_of(_grad_of(leaf)) for leaf in self._continued[part]]
         for host_call in host_calls:
             host_call()
-        for leaf, buffer in zip(self._continued[part], buffers, strict=True):
+        for leaf, (aliases, at) in zip(self._continued[part], places, strict=True):
+            buffer = aliases[at]  # It is a new one if a host call has exported the gradient.
             if (grad := leaf.grad) is not buffer:
                 leaf.grad = buffer.zero_() if grad is None else buffer.copy_(grad.detach())
+
+    def _place_of(self, grad: Tensor) -> tuple[Sequence[Tensor], int]:
+        for buffers in (self._made, self._home):
+            if (at := buffers.positions.get(id(grad))) is not None:
+                return buffers.aliases, at
+        return [grad], 0
 
     def after_first_part(self) -> dict[int, Tensor]:
         """Return, by the id of a leaf, the gradients that the first part makes."""
@@ -222,4 +248,4 @@ class StepGradients:
         return {id(p): self._made.statics[at] for p, at in zip(leaves, positions, strict=True)}
 
     def _needs_a_home(self, leaf: Tensor) -> bool:
-        return self._shared.needs_homes or "buffer" in vars(_grad_of(leaf).untyped_storage())
+        return self._shared.needs_homes or lent_storages.is_lent(_grad_of(leaf).untyped_storage())

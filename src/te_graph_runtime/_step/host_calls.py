@@ -13,6 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
 from .._compat import cuda, modes, torch_private
@@ -121,6 +122,20 @@ def intercepted(handle: Callable[[HostCall], Any], optimizers: Iterable[Any]) ->
         for each in optimizers:
             stack.enter_context(patched(each, "step", for_optimizer(each, each.step)))
         yield
+
+
+@contextlib.contextmanager
+def optimizers_stepped() -> Iterator[list[Optimizer]]:
+    """Collect those that this thread steps."""
+    found, thread = list[Optimizer](), threading.get_ident()
+
+    @modes.never_compiled
+    def note(optimizer: Optimizer, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            found.append(optimizer)
+
+    with register_optimizer_step_pre_hook(note):
+        yield found
 
 
 def _skipped(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,7 +12,8 @@ from .._core import memory
 from .._first_use.memory_budget import MemoryBudget
 from .._graphs.pool import Pool
 from .._variables.reachable import Reachable
-from ..errors import Mismatch
+from ..errors import Cause, Mismatch
+from .arguments import StepCall
 from .audit import StepAuditor
 from .gradients import SharedGradients
 from .replay import StepGraph
@@ -21,6 +22,8 @@ from .survey import StepSurvey
 #: A step that has stepped down is surveyed again after this many calls, and then twice as many.
 FIRST_RETRY = 128
 REMEMBERED_KINDS, GRAPHS_OF_A_KIND = 256, 8
+#: After these, a graph will not match again, and it holds on to tensors that were replaced.
+FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8, Cause.LIBRARY)
 
 
 @dataclass
@@ -33,11 +36,16 @@ class Block:
     calls_left: int
     is_new: bool = True
 
+    def is_about(self, ids: Collection[int]) -> bool:
+        return bool(self.reachable and any(id(each) in ids for each in self.reachable.modules))
+
 
 @dataclass(eq=False)
 class StepKind:
     """Calls with one key. Each state of the variables that recurs gets a survey and a graph."""
 
+    #: The arguments that count by their identity.
+    objects: Sequence[object] = ()
     graphs: dict[StepGraph, StepAuditor | None] = field(default_factory=dict)
     surveys: list[StepSurvey] = field(default_factory=list)
     block: Block | None = None
@@ -45,6 +53,15 @@ class StepKind:
     #: How many surveys in a row have seen an effect, and how many graphs an audit has retired.
     effects: int = 0
     retired: int = 0
+
+    def select(self, call: StepCall) -> StepGraph | Mismatch | None:
+        mismatch = None
+        for graph in self.graphs:
+            if (found := graph.mismatch(call)) is None:
+                return graph
+            if mismatch is None or found.cause in FINAL:
+                mismatch = found
+        return mismatch
 
     def step_down(self, reason: Mismatch, reachable: Reachable | None) -> None:
         self.block = Block(reason, reachable, FIRST_RETRY << self.blocks)
@@ -66,11 +83,20 @@ class Kinds:
     def __iter__(self) -> Iterator[StepGraph]:
         return (graph for kind in self.by_key.values() for graph in kind.graphs)
 
-    def of(self, key: Hashable) -> StepKind:
-        if key not in self.by_key and len(self.by_key) >= REMEMBERED_KINDS:
+    def of(self, call: StepCall) -> StepKind:
+        if call.key not in self.by_key and len(self.by_key) >= REMEMBERED_KINDS:
             unused = (each for each, kind in self.by_key.items() if not kind.graphs)
             self.by_key.pop(next(unused, None), None)
-        return self.by_key.setdefault(key, StepKind())
+        return self.by_key.setdefault(call.key, StepKind(call.objects))
+
+    def forget(self, dropped: Collection[int]) -> None:
+        """Drop the kinds with an argument that no call can pass again. It launches nothing."""
+        for key, kind in list(self.by_key.items()):
+            if any(id(each) in dropped for each in kind.objects):
+                for graph in self.by_key.pop(key).graphs:
+                    graph.destroy()
+        if not any(self):
+            self._handle, self.bytes, self.gradients.lent = None, 0, None
 
     def pool(self) -> Pool:
         self.budget.make_room(0, 0, None)  # This sets the default limit.

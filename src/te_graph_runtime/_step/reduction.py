@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import node_hooks, torch_private
+from .._core import threads
 from .._core.patching import patched
 from .._graphs.accumulators import Accumulators
 
@@ -79,7 +80,7 @@ class Reduction:
             each._wait_for_the_graph()
         # The graph holds what the parameters' own hooks do.
         hooked = (table for p in grads for table in torch_private.tensor_hook_tables(p))
-        with torch_private.emptied(hooked):
+        with torch_private.emptied(hooked), threads.locked():
             torch.autograd.backward(outputs, [output.detach() for output in outputs])
         # With gradient_as_bucket_view, the reducer has put other tensors in their place.
         if moved := [parameter for parameter, grad in grads.items() if parameter.grad is not grad]:

@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import gc
+import operator
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._branches.brancher import Branching
 from .._capture import diagnosis
 from .._compat import cuda, modes, te, torch_private
+from .._core import references, threads
 from .._core.fallbacks import FOR_STEPS, Policy, Reporter, Stats
 from .._core.log import logger
 from .._core.options import is_audited
 from .._core.signature import Parameters
-from .._dispatch.graphed_callable import bypassing
+from .._core.threads import Unlocked
+from .._dispatch import memory_pressure
+from .._dispatch.graphed_callable import bypassing, wait_for_turn
 from .._first_use.call_kind import Churn
 from .._first_use.memory_budget import NO_MEMORY, NO_ROOM
 from .._first_use.recurrence import Recurrence
+from .._frontends.preflight import OTHER_ALLOCATOR
 from ..errors import Cause, Mismatch, Tier
+from . import collection
 from .arguments import StepCall
 from .audit import StepAuditor
 from .capture import CaptureSettings, StepCapture
 from .gradients import REPLACED
-from .kinds import Block, Kinds, StepKind
+from .host_calls import optimizers_stepped
+from .kinds import FINAL, Block, Kinds, StepKind
 from .optimizers import CaptureAgain, OptimizerWatch
 from .replay import StepGraph
 from .survey import StepSurvey
@@ -42,8 +51,6 @@ REVIEW_INTERVAL = 256
 _NO_CUDA = Mismatch(Cause.NO_CUDA, "there is no CUDA device")
 _AGAIN = Mismatch(Cause.WARMUP, "its next capture will leave an optimizer out")
 _SELDOM = Mismatch(Cause.WARMUP, "most of its calls are of kinds that recur too seldom")
-#: After these, a graph will not match again, and it holds on to tensors that were replaced.
-_FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8, Cause.LIBRARY)
 
 
 class StepRunner:
@@ -65,7 +72,7 @@ class StepRunner:
         self.stats, self.tier = Stats(), Tier.EAGER
         #: By cause, the latest reason for a slower tier, and what came of it.
         self.reasons: dict[Cause, tuple[Mismatch, str]] = {}
-        self.is_disabled = self._is_reset = False
+        self.is_disabled = self._is_reset = self._has_given_back = False
         self.capture_seconds, self.eager_seconds = 0.0, float("inf")
         self._recurrence, self._churn, self._calls = Recurrence(), Churn(), 0
         #: By `StepCall.shapes`, the kinds that stand for all calls whose constants keep changing.
@@ -73,35 +80,69 @@ class StepRunner:
         self._learning_at_review = 0
         #: What recurs, if the present call is to get a graph.
         self._miss: Hashable = None
+        memory_pressure.register(self)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_reset or bypassing or cuda.is_capturing() or te.is_capturing():
             return self._function(*args, **kwargs)
         if self.is_disabled or modes.is_intercepted() or _is_watched():
             self.stats.eager[Cause.DISABLED if self.is_disabled else Cause.TRANSFORM] += 1
-            return self._function(*args, **kwargs)
-        self._calls += 1
-        call, mismatch = StepCall(self._parameters, args, kwargs), None
-        if (kind := self.kinds.by_key.get(call.key)) is not None:
-            for graph in kind.graphs:
-                if (found := graph.mismatch(call)) is None:
-                    return self._serve(kind, graph, call)
-                if mismatch is None or found.cause in _FINAL:
-                    mismatch = found
-        return self._learn(kind, call, mismatch)
+            if not self.is_disabled:
+                return self._function(*args, **kwargs)
+            return self._run_eagerly(StepCall(self._parameters, args, kwargs))
+        call = StepCall(self._parameters, args, kwargs)
+        if not (threads.lock.acquire(False) or wait_for_turn()):
+            return self._eager(Cause.THREAD, call)()
+        try:
+            self._calls += 1
+            kind = self.kinds.by_key.get(call.key)
+            found = kind.select(call) if kind else None
+            if kind and type(found) is StepGraph:
+                result = self._serve(kind, found, call)
+            else:
+                result = self._learn(kind, call, found)  # type: ignore[arg-type]
+        finally:
+            threads.lock.release()
+        del found  # The eager call may need the graph's memory.
+        return result() if type(result) is Unlocked else result
 
     def reset(self) -> None:
-        self._is_reset = True
-        self.kinds.free(bool)
-        for table in (self.kinds.by_key, self._families, self._watches):
-            table.clear()
-        self.units.reset()
+        with threads.locked():
+            self._is_reset = True
+            self.kinds.free(bool)
+            for table in (self.kinds.by_key, self._families, self._watches):
+                table.clear()
+            self.units.reset()
+
+    def _give_back(self) -> None:
+        """Once may be chance, so then the graphs are captured again at once."""
+        if any(self.kinds):
+            for kind in self.kinds.by_key.values() if self._has_given_back else ():
+                if graph := next(iter(kind.graphs), None):
+                    kind.step_down(memory_pressure.GIVEN_BACK, graph.survey.reachable)
+            self.kinds.free(bool)
+            self._has_given_back = True
+
+    def forget_the_dropped(self) -> bool:
+        """Let go of the models that the program no longer has, and say whether any kind went."""
+        dropped, kinds = references.kept_only_by(self), len(self.kinds.by_key)
+        self.kinds.forget(dropped)
+        self.units.forget(dropped)
+        for optimizer in [each for each in self._watches if id(each) in dropped]:
+            if not any(optimizer in each.survey.updates for each in self.kinds):
+                del self._watches[optimizer]
+        for block in filter(None, (family.block for family in self._families.values())):
+            if block.is_about(dropped):
+                block.reachable, block.is_new = None, True
+        return len(self.kinds.by_key) < kinds
 
     def _serve(self, kind: StepKind, graph: StepGraph, call: StepCall) -> Any:
         self.tier = Tier.FORWARD_AND_BACKWARD if graph.eager else Tier.WHOLE_STEP
         if (auditor := kind.graphs[graph]) is None or not auditor.is_due():
             self.stats.replays += 1
             return graph.replay(call)
+        if self.kinds.bytes > memory_pressure.FEW_BYTES and self.kinds.bytes > cuda.free_bytes():
+            return Unlocked(self._without_graphs, call)
         self.stats.eager[Cause.AUDIT_CALL] += 1
         result, words = auditor.run(call)
         cuda.release_cached_memory()
@@ -116,17 +157,24 @@ class StepRunner:
                 self._report(finding, "Its last replays may have been wrong")
         return result
 
+    def _without_graphs(self, call: StepCall) -> Any:
+        memory_pressure.give_back()
+        return self._eager(Cause.MEMORY, call)()
+
     def _learn(self, kind: StepKind | None, call: StepCall, mismatch: Mismatch | None) -> Any:
-        if not cuda.available():
-            self._report(_NO_CUDA, "It runs eagerly")
-            return self._eager(Cause.NO_CUDA, call)
+        if not cuda.available() or cuda.allocator_backend() != "native":
+            reason = OTHER_ALLOCATOR if cuda.available() else _NO_CUDA
+            self._report(reason, "It runs eagerly")
+            return self._eager(reason.cause, call)
+        if call.objects:
+            collection.before_each(self)
         for each in (kind, self._families.get(call.shapes) if self._families else None):
             if each is not None and each.block is not None:
                 if each.block.calls_left:
                     return self._stepped_down(each.block, call)
                 each.block = None
         self._review()
-        if mismatch is not None and mismatch.cause in _FINAL:
+        if mismatch is not None and mismatch.cause in FINAL:
             self._free_stale_graphs(kind)
         for watch in self._watches.values():
             watch.look(self._calls)
@@ -139,7 +187,7 @@ class StepRunner:
             return self._learn(kind, call, mismatch)
         if not (seen.recurs or (kind and kind.surveys and not kind.graphs)):
             return self._warm_up(call)
-        kind = kind or self.kinds.of(call.key)
+        kind = kind or self.kinds.of(call)
         if not self._recurrence.can_afford_a_capture(self._calls, self.stats.replays):
             if mismatch is None or mismatch.cause is Cause.ORDER:
                 return self._eager(Cause.CAPTURE_TIME, call)
@@ -148,7 +196,7 @@ class StepRunner:
         if None not in changes:
             if sum(not survey.is_captured for survey in kind.surveys) >= MOST_SURVEYS:
                 return self._give_up(kind, call, changes[-1])  # type: ignore[arg-type]
-            return self._survey(kind, call, StepSurvey(self._function, self._watches))
+            return self._survey(kind, call, None)
         survey = kind.surveys[changes.index(None)]
         return (
             self._capture(kind, call, survey)
@@ -159,11 +207,13 @@ class StepRunner:
     def _warm_up(self, call: StepCall) -> Any:
         if self._calls > LOOKOUT:
             return self._eager(Cause.WARMUP, call)
-        found: list[Any] = []
-        note = modes.never_compiled(lambda optimizer, *_: found.append(optimizer))
-        with register_optimizer_step_pre_hook(note):
-            result = self._eager(Cause.WARMUP, call)
-        self._watch(found)
+        return Unlocked(self._looking_out, self._eager(Cause.WARMUP, call))
+
+    def _looking_out(self, run: Callable[[], Any]) -> Any:
+        with optimizers_stepped() as found:
+            result = run()
+        with threads.locked():
+            self._watch(found)
         return result
 
     def _watch(self, optimizers: Sequence[Any]) -> bool:
@@ -173,15 +223,17 @@ class StepRunner:
         self._watches |= new
         return bool(new)
 
-    def _survey(self, kind: StepKind, call: StepCall, survey: StepSurvey) -> Any:
+    def _survey(self, kind: StepKind, call: StepCall, survey: StepSurvey | None) -> Any:
         self.stats.eager[Cause.WARMUP] += 1
-        if survey in kind.surveys:
+        if survey is not None:
             kind.surveys.remove(survey)
             start = time.perf_counter()
-            result = survey.verify(call)
+            # What the last one has seen change may be another thread's doing.
+            with threads.exclusively() if kind.effects else contextlib.nullcontext():
+                result = self._run_eagerly(call, survey.verify)
             self.eager_seconds = min(self.eager_seconds, time.perf_counter() - start)
         else:
-            result = survey.trace(call)
+            result, survey = self._trace(call)
             if self._watch(survey.found) or survey.is_cut_short:
                 return result
         if survey.blocker is None:
@@ -191,6 +243,12 @@ class StepRunner:
         else:
             kind.step_down(survey.blocker, survey.reachable)
         return result
+
+    def _trace(self, call: StepCall) -> tuple[Any, StepSurvey]:
+        if (call.objects or len(self._watches) > 1) and self.forget_the_dropped():
+            gc.collect()
+        survey = StepSurvey(self._function, self._watches)
+        return self._run_eagerly(call, survey.trace), survey
 
     def _capture(self, kind: StepKind, call: StepCall, survey: StepSurvey) -> Any:
         self._recurrence.charge(self._miss)
@@ -244,7 +302,7 @@ class StepRunner:
     def _free_stale_graphs(self, kind: StepKind | None) -> None:
         def is_stale(graph: StepGraph) -> bool:
             if (mismatch := graph.lasting_mismatch()) is not None:
-                return mismatch.cause in _FINAL
+                return mismatch.cause in FINAL
             return bool(kind and graph in kind.graphs and graph.gradients.mismatch() is REPLACED)
 
         for graph in filter(is_stale, self.kinds):
@@ -253,7 +311,7 @@ class StepRunner:
         self.kinds.free(is_stale)
         for each in self.kinds.by_key.values():
             changes = ((survey, survey.guard.mismatch()) for survey in each.surveys)
-            each.surveys = [s for s, change in changes if not (change and change.cause in _FINAL)]
+            each.surveys = [s for s, change in changes if not (change and change.cause in FINAL)]
 
     def _give_up(self, kind: StepKind, call: StepCall, change: Mismatch) -> Any:
         kind.step_down(Mismatch(change.cause, f"what it uses keeps changing: {change}"), None)
@@ -264,7 +322,7 @@ class StepRunner:
         cause, block.calls_left = block.reason.cause, block.calls_left - 1
         if block.reachable is None:
             self.stats.eager[cause] += 1
-            result = (survey := StepSurvey(self._function, self._watches)).trace(call)
+            result, survey = self._trace(call)
             block.reachable = survey.reachable
             return result
         obstacle = (
@@ -278,12 +336,18 @@ class StepRunner:
         if block.is_new:
             block.is_new = False
             self.units.cover(block.reachable)
-        with self.units.enabled():
-            return self._eager(cause, call)
+        return Unlocked(self.units.run, self._eager(cause, call))
 
-    def _eager(self, cause: Cause, call: StepCall) -> Any:
+    def _eager(self, cause: Cause, call: StepCall) -> Unlocked:
         self.stats.eager[cause] += 1
-        return call.run(self._function)
+        return Unlocked(self._run_eagerly, call)
+
+    def _run_eagerly(self, call: StepCall, watch: Callable[[StepCall], Any] | None = None) -> Any:
+        run = functools.partial(watch or operator.methodcaller("run", self._function), call)
+        return memory_pressure.run_eagerly(run, lambda: (id(self), call.key), self._is_compiled)
+
+    def _is_compiled(self) -> bool:
+        return any(each.compiled for kind in self.kinds.by_key.values() for each in kind.surveys)
 
     def _report(self, reason: Mismatch, outcome: str) -> None:
         self.reasons[reason.cause] = reason, outcome

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .._capture.environment import without_collections
 from .._compat import cuda, distributed, modes, torch_private, transformers
-from .._core import autograd_graph, trees
+from .._core import autograd_graph, threads, trees
 from .._core.log import logger
 from .._dispatch.graphed_callable import bypassed
 from .._graphs.rng import Plan, RewindObserver
@@ -31,9 +31,9 @@ from .host_calls import HostCall, Method, intercepted
 def observing(handle: Callable[[HostCall], Any], optimizers: Collection[Any]) -> Iterator[None]:
     """Have a step run all its Python on this thread, along the path that a capture takes."""
     with (
+        threads.locked(),
         bypassed(),
         without_collections(),
-        torch.autograd.set_multithreading_enabled(False),
         transformers.as_if_capturing(),
         intercepted(handle, optimizers),
     ):
@@ -60,7 +60,7 @@ class StepSurvey:
     guard: StepGuard
 
     def __init__(self, function: Callable[..., Any], optimizers: Collection[Any]) -> None:
-        self._function, self.optimizers = function, list(optimizers)
+        self._function, self.optimizers = function, optimizers
         #: What keeps the step from being captured, and whether it may well not happen again.
         self.blocker: Mismatch | None = None
         self.may_be_chance = self.is_verified = self.is_captured = False

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .._core.attachment import ATTACHMENT
@@ -40,15 +39,18 @@ class Units:
             self.trees.append(tree := UnitTree(self._driver, roots, self._options))
             tree.is_of_a_step = tree.shared.is_disabled = True
 
-    @contextlib.contextmanager
-    def enabled(self) -> Iterator[None]:
+    def run(self, step: Callable[[], Any]) -> Any:
         for tree in self.trees:
             tree.shared.is_disabled = False
         try:
-            yield
+            return step()
         finally:
             for tree in self.trees:
                 tree.shared.is_disabled = True
+
+    def forget(self, dropped: Collection[int]) -> None:
+        """Let go of the trees whose modules are all among these."""
+        self.trees = [t for t in self.trees if any(id(each) not in dropped for each in t.roots)]
 
     def reset(self) -> None:
         while self.trees:

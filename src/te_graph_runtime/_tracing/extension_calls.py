@@ -1,4 +1,4 @@
-"""Notice calls of compiled extensions, whose kernels pass no dispatch mode and declare no writes."""
+"""Notice calls of compiled extensions, which pass no dispatch mode and declare no writes."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._compat import cuda
+from .._core.threads import Pause
 
 #: Matches the names of functions that draw.
 DRAWS = "rand|uniform|normal|gauss|choice|bernoulli|shuffle|sample|permutation|beta|integers"
@@ -36,9 +37,14 @@ def position(generator: Any) -> bytes:
 
 
 def rewinder(generator: Any) -> Callable[[], None]:
-    """Return a function that puts the generator back to where it is now."""
+    """Return a function that puts the generator back to where it is now, unless another thread
+    would then draw its numbers twice. See Note [Threads]."""
     get, set_ = _accessors(generator)
-    return functools.partial(set_, get())
+    rewind = functools.partial(set_, get())
+    if (pause := Pause.current) is None:
+        return rewind
+    others_drew = pause.watch(functools.partial(position, generator))
+    return lambda: None if others_drew() else rewind()
 
 
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:

@@ -1,7 +1,7 @@
 """The operators whose footprint is known: they use only their tensors, their temporaries and a
 library's workspace, and write only where their schema says.
 
-``tests/branches/test_footprints.py`` checks each on a GPU, so add a name only with a sample there.
+``tests/databases/operators.py`` checks each on a GPU, so add a name only with a sample there.
 """
 
 from __future__ import annotations
@@ -30,10 +30,10 @@ _DETERMINISTIC = PRODUCTS | frozenset(
     bernoulli native_dropout native_dropout_backward normal rand rand_like randint randn randn_like
     uniform
 
-    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data elu_backward
-    gelu gelu_backward glu glu_backward hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish_backward
-    softplus_backward
+    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data
+    elu_backward gelu gelu_backward glu glu_backward hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward
+    log_sigmoid_forward mish_backward softplus_backward
 
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss
     huber_loss_backward mse_loss mse_loss_backward nll_loss_backward nll_loss_forward smooth_l1_loss
@@ -70,7 +70,7 @@ LISTED = _DETERMINISTIC | _IN_ANY_ORDER
 
 @functools.cache
 def name_of(operator: Any) -> str | None:
-    """Return the name that one of torch's own operators shares with its form that works in place."""
+    """Return the name that an operator of torch's own shares with its in-place form."""
     namespace, _, name = modes.schema_of(operator).name.partition("::")
     return name.removesuffix("_") if namespace == "aten" else None
 

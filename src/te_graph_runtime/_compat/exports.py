@@ -1,0 +1,83 @@
+"""Hear of it when a tensor's memory is promised to another stream, library or process.
+
+torch has no hook for that, so the few functions that do it are wrapped, once and for good.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import modes
+
+_C: Any = torch._C
+
+
+class Listener(Protocol):
+    def before_export(self, storage: UntypedStorage) -> None:
+        """Its address is about to leave torch."""
+
+    def on_stream(self, storage: UntypedStorage, stream: torch.cuda.Stream) -> None:
+        """``record_stream`` says that this stream uses it."""
+
+
+def listen(storage: UntypedStorage, listener: Callable[[], Listener | None]) -> None:
+    """`listener` is a weak reference."""
+    _wrap_all()
+    vars(storage)["listener"] = listener
+
+
+def stop_listening(storage: UntypedStorage) -> None:
+    vars(storage).pop("listener", None)
+
+
+@functools.cache
+def _wrap_all() -> None:
+    Tensor.record_stream = _recording(Tensor.record_stream)  # type: ignore[method-assign]
+    interface: Any = Tensor.__cuda_array_interface__
+    Tensor.__cuda_array_interface__ = property(_exporting(interface.fget))  # type: ignore[assignment,misc]
+    UntypedStorage._share_cuda_ = _exporting(UntypedStorage._share_cuda_)  # type: ignore[method-assign]
+    own = (getattr(_C, name, None) for name in ("_to_dlpack", "_to_dlpack_versioned"))
+    wrappers = {id(function): _exporting(function) for function in own if function}
+    for module in list(sys.modules.values()):  # Programs import it by name.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # A lazy one stays lazy.
+            names.update({k: wrappers[id(v)] for k, v in list(names.items()) if id(v) in wrappers})
+
+
+def _recording(function: Callable[..., Any]) -> Callable[..., Any]:
+    @modes.never_compiled
+    def record_stream(tensor: Tensor, s: torch.cuda.Stream) -> None:
+        function(tensor, s)
+        if found := _listener_of(tensor):
+            found[0].on_stream(found[1], s)
+
+    return functools.wraps(function)(record_stream)
+
+
+def _exporting(function: Callable[..., Any]) -> Callable[..., Any]:
+    @modes.never_compiled
+    def export(*args: Any, **kwargs: Any) -> Any:
+        if found := _listener_of(args[0] if args else kwargs.get("data")):
+            found[0].before_export(found[1])
+        return function(*args, **kwargs)
+
+    return functools.wraps(function)(export)
+
+
+def _listener_of(value: Any) -> tuple[Listener, UntypedStorage] | None:
+    if isinstance(value, Tensor) and _C._has_storage(value) and not modes.is_wrapper(value):
+        with _C.DisableTorchFunction():
+            try:
+                value = value.untyped_storage()
+            except NotImplementedError:  # It is inside torch.func.
+                return None
+    reference = vars(value).get("listener") if type(value) is UntypedStorage else None
+    listener = reference and reference()
+    return None if listener is None else (listener, value)

@@ -1,0 +1,165 @@
+"""Launch each known operator alone, and compare all of the allocator's memory before and after."""
+
+import collections
+import contextlib
+import itertools
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal import common_methods_invocations as samples
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from te_graph_runtime._branches.operator_log import OperatorLog
+from te_graph_runtime._branches.topology import Topology
+from te_graph_runtime._compat import allocator, cuda, driver
+from te_graph_runtime._core import memory
+from te_graph_runtime._tracing import known_operators
+from tests.databases import setup
+from tests.support import DEVICE
+
+SAMPLES, CHECKS_OF_A_SIGNATURE, MOST_BYTES = 4, 2, 1 << 30
+#: These take long, and come down to operators that are barriers or have samples of their own.
+LEFT_OUT = ("linalg.", "fft.", "sparse", "masked.", "jiterator", "signal.", "svd", "pca", "lu")
+
+
+class Memory:
+    """Two copies of every segment of the allocator."""
+
+    def __init__(self):
+        self._copies = torch.empty(2, MOST_BYTES, dtype=torch.uint8, device=DEVICE)
+
+    def count_changes(self, launch, writes):
+        """Count the bytes that `launch` changes outside these spans."""
+        segments = ((s["address"], s["total_size"]) for s in torch.cuda.memory_snapshot())
+        spans = [(a, a + size) for a, size in segments if a != self._copies.data_ptr()]
+        workspaces = {-start for start, _ in writes}  # These count as whole allocations.
+        spans = [span for span in spans if driver.allocation_at(span[0]) not in workspaces]
+        live, sizes = [allocator.tensor_at(*span) for span in spans], [b - a for a, b in spans]
+        before, after = self._copies[:, : sum(sizes)]
+        torch._foreach_copy_(before.split(sizes), live)
+        launch()
+        torch._foreach_copy_(after.split(sizes), live)
+        for (first, last), part in zip(spans, after.bitwise_xor_(before).split(sizes), strict=True):
+            for start, end in (each for each in writes if first <= each[0] < last):
+                part[start - first : end - first] = 0
+        return int(after.count_nonzero()) if after.view(torch.int64).any() else 0
+
+
+class Checking(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts, self.checked = collections.Counter(), set()
+        self._memory, self._stream = Memory(), cuda.shared_stream(0)
+        cuda.reserve_blas_workspaces(self._stream)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        signature = func, *((each.dtype, each.is_contiguous(), each.dim() > 1) for each in tensors)
+        is_due = known_operators.is_known(func) and self.counts[signature] < CHECKS_OF_A_SIGNATURE
+        if not (is_due and all(map(memory.is_plain, tensors))):
+            return func(*args, **kwargs)
+        copies = tree_map_only(torch.Tensor, with_its_storage_copied, (args, kwargs))
+        result = func(*args, **kwargs)
+        with setup.checking(func):
+            self.counts[signature] += self.check(func, *copies)
+        torch.cuda.empty_cache()
+        return result
+
+    def check(self, func, args, kwargs):
+        """Say whether the call was one that branches would reorder."""
+        graph, allocations = cuda.new_graph(True), allocator.AllocationLog()
+        capture = cuda.capturing(graph, torch.cuda.graph_pool_handle(), self._stream, "relaxed", ())
+        try:
+            with allocations.recording(graph), capture, OperatorLog(allocations.mark, 0) as log:
+                func(*args, **kwargs)
+        except RuntimeError:  # It needs a value on the host, so no graph ever holds it.
+            return False
+        if not (log.operators and all(each.is_understood and each.nodes for each in log.operators)):
+            return False
+        topology = Topology(graph.raw_cuda_graph(), log.operators, allocations)
+        writes = [span for each in log.operators for span in topology.access(each).writes]
+        # A replay would also write the generator's seed.
+        executable = driver.Executable(graph.raw_cuda_graph(), topology.edges)
+        with contextlib.closing(executable):
+            count = self._memory.count_changes(lambda: executable.launch(0), writes)
+        assert not count, f"{count} bytes"
+        self.checked.add(known_operators.name_of(func))
+        return True
+
+
+def with_its_storage_copied(tensor):
+    if not tensor.is_cuda or tensor._is_zerotensor():
+        return tensor
+    return memory.over(memory.copy_of(tensor.untyped_storage()), tensor, tensor.storage_offset())
+
+
+def forward_and_backward(function, *args, **kwargs):
+    results = [each for each in tree_leaves(function(*args, **kwargs)) if torch.is_tensor(each)]
+    if flowing := [each for each in results if each.requires_grad and each.layout is torch.strided]:
+        torch.autograd.backward(flowing, [torch.ones_like(each) for each in flowing])
+
+
+def database():
+    for info in (each for each in samples.op_db if not each.name.startswith(LEFT_OUT)):
+        supported = info.supported_dtypes(DEVICE)
+        for dtype in [each for each in (torch.float32, torch.int64) if each in supported][:1]:
+            grad = info.supports_autograd and dtype.is_floating_point
+            found = list(itertools.islice(info.sample_inputs(DEVICE, dtype, grad), 8 * SAMPLES))
+            for sample in found[:: -(-len(found) // SAMPLES) or 1]:
+                yield info.op, (sample.input, *sample.args), sample.kwargs
+            if found and info.inplace_variant and torch.is_tensor((last := found[-1]).input):
+                yield info.inplace_variant, (last.input.detach(), *last.args), last.kwargs
+
+
+def beyond_the_database():
+    """Call the operators that only training code reaches."""
+    x = torch.randn(2, 4, 64, 64, device=DEVICE, dtype=torch.float16, requires_grad=True)
+    for backend in ("CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            forward_and_backward(functional.scaled_dot_product_attention, x, x, x, dropout_p=0.1)
+    x = x.detach().float().requires_grad_()
+    norms = nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True), nn.RMSNorm(64)
+    for layer in norms:
+        for is_enabled in (True, False):
+            with torch.backends.cudnn.flags(enabled=is_enabled):
+                forward_and_backward(layer.to(DEVICE), x)
+    wide = torch.randn(1 << 14, 256, device=DEVICE, dtype=torch.bfloat16)
+    (wide.T @ wide).addmm_(wide.T, wide)  # cuBLAS splits these, and uses its workspace.
+    model, scaler = nn.Linear(64, 64, device=DEVICE), torch.amp.GradScaler()
+    kinds = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
+    optimizers = [kind(model.parameters(), 0.1, fused=True) for kind in kinds]
+    optimizers += [torch.optim.Adam(model.parameters(), amsgrad=True, capturable=True)]
+    optimizers += [torch.optim.Adam(model.parameters(), maximize=True)]
+    for optimizer in optimizers:
+        scaler.scale(model(x).mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=False)
+    torch._foreach_copy_([wide[0], wide[1]], [wide[2], wide[3]])
+    torch._foreach_reciprocal(torch._foreach_sub([wide[0]], [wide[1]]))
+    torch._foreach_zero_([wide[0]])
+    torch.ops.aten._safe_softmax(x, -1)
+    forward_and_backward(torch.native_dropout, x, 0.5, True)
+    torch.rand(8, device=DEVICE), torch.ones(8, device=DEVICE), torch.zeros(8, device=DEVICE)
+
+
+def main():
+    setup.begin()
+    with (checking := Checking()):
+        beyond_the_database()
+    for function, args, kwargs in database():
+        with checking, contextlib.suppress(RuntimeError, TypeError):  # Eager refuses some.
+            forward_and_backward(function, *args, **kwargs)
+    print(f"{len(checking.checked)} operators, {len(checking.counts)} signatures")
+    with setup.checking("the list"):
+        assert not (unchecked := known_operators.LISTED - checking.checked), " ".join(unchecked)
+    setup.end()
+
+
+if __name__ == "__main__":
+    main()
