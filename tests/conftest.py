@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import subprocess
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 # The tool's tests need its libraries and the package index. The runtime's need neither.
 HAS_TOOL = all(map(importlib.util.find_spec, ("libcst", "git", "pyflakes")))
 collect_ignore = [] if HAS_TOOL else ["tooling"]
+_imported = [0]
 
 
 def pytest_addoption(parser):
@@ -42,6 +44,10 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if len(sys.modules) > _imported[0] + 100:  # Collections need not walk the libraries each time.
+        _imported[0] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
     needs_te = item.get_closest_marker("te")
     if (needs_te or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -27,7 +27,7 @@ class FallbackError(GraphError):
 
 
 class ReplayError(GraphError):
-    """A backward pass cannot be replayed, so there is no right gradient to give."""
+    """A backward has no right gradient to give, from its graph or from a new forward."""
 
 
 class MissingTransformerEngine(GraphError, ImportError):

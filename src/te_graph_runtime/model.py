@@ -33,7 +33,7 @@ def graph_model(
         The model, on any device and in any mode. Graphs that it had before are freed.
     memory_budget
         The most bytes that the graphs may hold. None means half of the memory that is free at the
-        first capture.
+        first capture, shared with the graphs of other handles.
     on_fallback
         ``"warn"``, ``"error"`` or ``"silent"``: what to do when a part turns out not to be
         capturable. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
@@ -43,7 +43,8 @@ def graph_model(
     direct_param_grads
         As for `make_graphed_callables`.
     retain_graph_in_backward
-        Whether one forward may have several backwards.
+        Whether a second backward through one forward replays from the start. Otherwise a kind of
+        call that gets one is captured again.
     keep_graph
         Whether to keep the graphs' nodes, for `describe`.
     branches

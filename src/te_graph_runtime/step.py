@@ -189,7 +189,7 @@ def graph_step(  # type: ignore[misc]
         As for `make_graphed_callables`, but ``"auto"`` by default.
     memory_budget
         The most bytes that the graphs may hold. None means half of the memory that is free at the
-        first capture.
+        first capture, shared with the graphs of other handles.
     on_fallback
         ``"warn"``, ``"error"`` or ``"silent"``: what to do when the step gets a slower tier than
         the whole step. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.

@@ -9,7 +9,7 @@ from tests.branches.test_options import Towers, branches_of, program
 from tests.steps import compared, losses, mlp, same, state_of
 from tests.support import DEVICE, WIDTH, randn
 
-pytestmark = [pytest.mark.gpu, pytest.mark.real_clock]
+pytestmark = pytest.mark.gpu
 
 
 def test_a_symbolic_zero_in_a_gradient_penalty():

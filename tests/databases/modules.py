@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
 
-from te_graph_runtime import CaptureError, graph_model, graph_step, make_graphed_callables
+from te_graph_runtime import graph_model, graph_step, make_graphed_callables
 from tests import launches
 from tests.databases import setup
 from tests.steps import same
@@ -79,8 +79,9 @@ def main(entry):
             with setup.checking(f"{info.name} {sample.desc}"), launches.counted() as launched:
                 try:
                     same(train(entry, model, *details), expected)
-                except CaptureError:  # As when a forward waits for the GPU.
-                    assert entry == "make_graphed_callables"
+                except RuntimeError as error:  # The other entries run such a forward eagerly.
+                    if entry != "make_graphed_callables" or "cannot wait" not in str(error):
+                        raise
             tried, eager = tried + 1, eager + [info.name] * (not launched["forward"])
     print(f"{tried} samples, of which these never replayed: {eager}")
     with setup.checking("the share that replayed"):

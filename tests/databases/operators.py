@@ -63,6 +63,8 @@ class Checking(TorchDispatchMode):
         if not (is_due and all(map(memory.is_plain, tensors))):
             return func(*args, **kwargs)
         copies = tree_map_only(torch.Tensor, with_its_storage_copied, (args, kwargs))
+        if "attention_backward" in str(func):  # Under a capture, its forward's seed is on the GPU.
+            copies = tree_map_only(torch.Tensor, torch.Tensor.cuda, copies)
         result = func(*args, **kwargs)
         with setup.checking(func):
             self.counts[signature] += self.check(func, *copies)

@@ -1,6 +1,7 @@
 """What the scripts here have in common."""
 
 import contextlib
+import gc
 import sys
 import traceback
 import warnings
@@ -18,6 +19,7 @@ def begin():
         cpu_graphs.install()
     launches.install()
     torch.set_num_threads(1)
+    gc.freeze()  # Collections need not walk the database.
 
 
 @contextlib.contextmanager
@@ -28,7 +30,8 @@ def checking(name):
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         failures.append(f"{name}: {error!r:.400} at {place.filename}:{place.lineno}")
+        print(failures[-1], flush=True)  # The process may not get to its end.
 
 
 def end():
-    sys.exit("\n".join(failures) or None)
+    sys.exit(f"{len(failures)} failed" if failures else None)

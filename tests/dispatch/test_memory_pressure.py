@@ -183,3 +183,19 @@ def test_models_that_take_turns_keep_their_graphs():
             gc.collect()
             warm_ups = step.stats.eager["warmup"]
     assert step.tier == WHOLE and step.stats.eager["warmup"] == warm_ups
+
+
+def test_the_first_capture_of_a_process_is_not_kept():
+    script = """if True:
+        from tests.dispatch.test_memory_pressure import *
+        from tests import cpu_graphs
+        torch.cuda.is_available() or cpu_graphs.install()
+        step = graph_step(lambda x, model=mlp(): model(x).sum().backward())
+        weight = weakref.ref(step.__wrapped__.__defaults__[0][0].weight)
+        losses(step, [4] * 9)
+        assert step.stats.replays
+        del step
+        gc.collect()
+        assert weight() is None
+    """
+    python("-c", script, path=[ROOT])

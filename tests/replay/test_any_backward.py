@@ -78,7 +78,7 @@ class Averaging(nn.Module):
 
 MIDDLES = {
     "dropout": lambda: nn.Dropout(0.5),
-    "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+    "batch norm": lambda: nn.BatchNorm1d(WIDTH, eps=0.1),  # Four rows may hardly vary.
     "spectral norm": lambda: parametrizations.spectral_norm(linear()),
     "state": Averaging,
 }

@@ -272,7 +272,7 @@ def test_a_gradient_penalty_that_steps_down_gives_eagers_gradients():
         def step(x):
             x = x.clone().requires_grad_()
             (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-            slope.square().sum().backward()
+            (slope.square().sum() + model(x.detach()).sum()).backward()
             optimizer.step()
             log.append(slope.detach())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
@@ -172,6 +173,11 @@ def never_compiled(function: Function, is_recursive: bool = True) -> Function:
     inner = skip if is_recursive else frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, inner))
     return function
+
+
+def import_dynamo() -> None:
+    """Any dispatch mode does so. It copies Tensor's methods, so none may be patched at the time."""
+    importlib.import_module("torch._dynamo")
 
 
 def is_intercepted() -> bool:

@@ -321,7 +321,7 @@ def quantizer_tensors(module: nn.Module) -> list[torch.Tensor]:
 
 def is_own(module: nn.Module) -> bool:
     """Say whether a module's forward is TE's."""
-    return type(module).forward.__module__.startswith("transformer_engine.")
+    return str(getattr(type(module).forward, "__module__", "")).startswith("transformer_engine.")
 
 
 def fused_weights(module: nn.Module) -> list[torch.Tensor]:

@@ -55,18 +55,38 @@ class _Known:
 
 
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-#: Those of each holder, with its replays at the last collection.
-_stats: list[tuple[Stats, int]] = []
 _known: _Known | None = None
 
 
-def register(holder: Holder) -> None:
-    """Graphs are in cycles with their model. In a sweep, the last trial's are garbage by now."""
-    if any(stats.replays != replays for stats, replays in _stats):
+class _Collections:
+    """Graphs are in cycles with their model, and Python seldom looks for old cycles. When a sweep
+    makes a new handle, the last trial's is probably such garbage."""
+
+    def __init__(self) -> None:
+        #: Those of each holder, with its replays at the last collection.
+        self.stats: list[tuple[Stats, int]] = []
+        self._pause = self._left_out = 0
+
+    def collect_if_due(self) -> None:
+        if all(stats.replays == replays for stats, replays in self.stats):
+            return
+        if self._left_out < self._pause:
+            self._left_out += 1
+            self.stats = [(stats, stats.replays) for stats, _ in self.stats]
+            return
         gc.collect()
-        _stats[:] = ((each.stats, each.stats.replays) for each in list(_holders))
+        is_in_vain = len(_holders) == len(self.stats)
+        self._pause, self._left_out = 2 * self._pause + 1 if is_in_vain else 0, 0
+        self.stats = [(each.stats, each.stats.replays) for each in list(_holders)]
+
+
+_collections = _Collections()
+
+
+def register(holder: Holder) -> None:
+    _collections.collect_if_due()
+    _collections.stats.append((holder.stats, 0))
     _holders.add(holder)
-    _stats.append((holder.stats, 0))
 
 
 def give_back() -> None:

@@ -140,6 +140,7 @@ class StepCapture:
 
     @contextlib.contextmanager
     def _diverting(self) -> Iterator[None]:
+        modes.import_dynamo()
         address, backward = Tensor.data_ptr, torch.autograd.backward
 
         @modes.never_compiled

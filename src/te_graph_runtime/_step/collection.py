@@ -12,7 +12,7 @@ from .._core import threads
 
 
 class Holder(Protocol):
-    def forget_the_dropped(self) -> object:
+    def forget_the_dropped(self) -> None:
         """Let go of what nothing else refers to."""
 
 
@@ -27,7 +27,7 @@ def before_each(holder: Holder) -> None:
 
 @modes.never_compiled
 def _on_collection(phase: str, details: Mapping[str, int]) -> None:
-    if phase == "start" and details["generation"] == 2 and _holders and not cuda.is_capturing():
+    if phase == "stop" and details["generation"] == 2 and _holders and not cuda.is_capturing():
         with threads.if_idle() as is_idle:  # A collection may begin in the middle of our own code.
             for holder in list(_holders) if is_idle else ():
                 holder.forget_the_dropped()

@@ -126,14 +126,9 @@ def intercepted(handle: Callable[[HostCall], Any], optimizers: Iterable[Any]) ->
 
 @contextlib.contextmanager
 def optimizers_stepped() -> Iterator[list[Optimizer]]:
-    """Collect those that this thread steps."""
-    found, thread = list[Optimizer](), threading.get_ident()
-
-    @modes.never_compiled
-    def note(optimizer: Optimizer, *_: Any) -> None:
-        if threading.get_ident() == thread:
-            found.append(optimizer)
-
+    """Collect those that step, on any thread: a hook may step one on autograd's."""
+    found: list[Optimizer] = []
+    note = modes.never_compiled(lambda optimizer, *_: found.append(optimizer))
     with register_optimizer_step_pre_hook(note):
         yield found
 

@@ -89,6 +89,12 @@ class Kinds:
             self.by_key.pop(next(unused, None), None)
         return self.by_key.setdefault(call.key, StepKind(call.objects))
 
+    def are_about_others(self, call: StepCall) -> bool:
+        """Say whether other kinds have objects among their arguments, and the call has new ones."""
+        others = (kind for key, kind in self.by_key.items() if key != call.key)
+        known = {id(each) for kind in others for each in kind.objects}
+        return bool(known) and not known.issuperset(map(id, call.objects))
+
     def forget(self, dropped: Collection[int]) -> None:
         """Drop the kinds with an argument that no call can pass again. It launches nothing."""
         for key, kind in list(self.by_key.items()):

@@ -123,9 +123,9 @@ class StepRunner:
             self.kinds.free(bool)
             self._has_given_back = True
 
-    def forget_the_dropped(self) -> bool:
-        """Let go of the models that the program no longer has, and say whether any kind went."""
-        dropped, kinds = references.kept_only_by(self), len(self.kinds.by_key)
+    def forget_the_dropped(self) -> None:
+        """Let go of the arguments, optimizers and modules that the program no longer has."""
+        dropped = references.kept_only_by(self)
         self.kinds.forget(dropped)
         self.units.forget(dropped)
         for optimizer in [each for each in self._watches if id(each) in dropped]:
@@ -134,7 +134,6 @@ class StepRunner:
         for block in filter(None, (family.block for family in self._families.values())):
             if block.is_about(dropped):
                 block.reachable, block.is_new = None, True
-        return len(self.kinds.by_key) < kinds
 
     def _serve(self, kind: StepKind, graph: StepGraph, call: StepCall) -> Any:
         self.tier = Tier.FORWARD_AND_BACKWARD if graph.eager else Tier.WHOLE_STEP
@@ -245,8 +244,10 @@ class StepRunner:
         return result
 
     def _trace(self, call: StepCall) -> tuple[Any, StepSurvey]:
-        if (call.objects or len(self._watches) > 1) and self.forget_the_dropped():
-            gc.collect()
+        if has_new_objects := self.kinds.are_about_others(call):
+            gc.collect()  # Garbage that refers to the old ones would count as their user.
+        if has_new_objects or len(self._watches) > 1:
+            self.forget_the_dropped()
         survey = StepSurvey(self._function, self._watches)
         return self._run_eagerly(call, survey.trace), survey
 

@@ -24,7 +24,7 @@ from .._variables.reachable import Reachable
 from ..errors import Cause, Mismatch
 from . import blockers
 from .arguments import StepCall
-from .host_calls import HostCall, Method, intercepted
+from .host_calls import HostCall, Method, intercepted, optimizers_stepped
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ class StepSurvey:
 
     def trace(self, call: StepCall) -> Any:
         trace = PythonTrace()
-        with tracing(trace, self._note, self.optimizers):
+        with optimizers_stepped() as stepped, tracing(trace, self._note, self.optimizers):
             result = call.run(self._function)
         self.compiled, self.is_cut_short = trace.compiled, trace.is_cut_short
         objects = {path: call.leaves[path] for path in call.constants}
@@ -85,7 +85,7 @@ class StepSurvey:
             self.guard = StepGuard(Reachable(PythonTrace(), {}))
             self.blocker = Mismatch(Cause.UNCAPTURABLE, f"its variables cannot be read ({error!r})")
         self.reachable = reachable = self.guard.reachable
-        self.found = [each for each in reachable.objects.values() if isinstance(each, Optimizer)]
+        self.found = stepped + [o for o in reachable.objects.values() if isinstance(o, Optimizer)]
         groups = (group for optimizer in self.updates for group in optimizer.param_groups)
         updated = {id(parameter): parameter for group in groups for parameter in group["params"]}
         self.leaves = [

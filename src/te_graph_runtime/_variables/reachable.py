@@ -30,6 +30,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from .._compat import cuda, modes, te, torch_private
@@ -254,6 +255,10 @@ class Reachable:
 
     def _follow(self, value: Any, path: Path, origin: _Origin) -> None:
         """Make a dependency of each step of a path from a value, and of the whole of its end."""
+        if path == ("defaults", "get") and isinstance(value, Optimizer):  # As in its zero_grad.
+            for key in self._attributes.intersection(value.defaults):  # A rate there may change.
+                self._follow(value, ("defaults", Item(key)), origin)
+            return
         for index, step in enumerate(path, 1):
             if isinstance(value := tables.unproxied(value), trees.VALUE_TYPES) or value is MISSING:
                 return
