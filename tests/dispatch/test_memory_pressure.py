@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 from te_graph_runtime import FallbackWarning, graph_layers, graph_model, graph_step
 from te_graph_runtime._compat import cuda
@@ -199,3 +200,26 @@ def test_the_first_capture_of_a_process_is_not_kept():
         assert weight() is None
     """
     python("-c", script, path=[ROOT])
+
+
+def test_a_sweep_whose_step_finds_its_model_in_a_variable():
+    step, alive = graph_step(lambda x: update(*current, x)), weakref.WeakSet()
+    for _ in range(4):
+        current = (model := mlp()), optim.SGD(model.parameters(), 0.1)
+        alive.add(model)
+        losses(step, [4] * 7)
+    gc.collect()
+    gc.collect()
+    assert set(alive) == {model} and step.stats.replays >= 8
+
+
+@pytest.mark.parametrize("entry", ["model", "layers"])
+def test_graphs_stay_for_a_checkpoint_that_has_yet_to_recompute(entry):
+    def run(entry):
+        torch.manual_seed(0)
+        losses(graphed(entry, model := mlp(), randn())[0], [4] * 5)
+        y = checkpoint(lambda x: model(x).sin(), randn(), use_reentrant=False)
+        memory_pressure.give_back()
+        return torch.autograd.grad(y.sum(), [*model.parameters()])
+
+    same(run(entry), run(None))

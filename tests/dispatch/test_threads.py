@@ -140,3 +140,14 @@ def test_a_call_runs_eagerly_if_another_thread_keeps_the_lock(monkeypatch):
     with ThreadPoolExecutor(1) as pool, threads.lock:
         close(pool.submit(model, x).result(), expected)
     assert (model.stats.replays, model.stats.eager) == (1, {"thread": 1})
+
+
+def test_another_thread_keeps_its_profiler():
+    def profiler(*_):
+        pass
+
+    model = mlp().eval()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(sys.setprofile, profiler).result()
+        make_graphed_callables(model, (randn(),))(randn())
+        assert pool.submit(sys.getprofile).result() is profiler

@@ -1,11 +1,15 @@
 """Any backward that eager allows gives eager's result on every entry point, with no option."""
 
+import contextlib
 import copy
 import functools
+import itertools
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -16,6 +20,7 @@ from te_graph_runtime import (
     graph_model,
     make_graphed_callables,
 )
+from te_graph_runtime._replay import kept_weights
 from tests import launches
 from tests.support import DEVICE, WIDTH, Block, both, close, grads, linear, pair, randn, step
 
@@ -319,7 +324,8 @@ def test_a_change_that_eager_allows_is_allowed():
     both(pair(), run)
 
 
-def test_a_recomputation_after_such_a_change_is_refused_rather_than_wrong():
+def test_a_recomputation_with_no_room_for_the_old_weights_is_refused(monkeypatch):
+    monkeypatch.setattr(kept_weights, "MOST_BYTES", 0)
     model, _ = pair()
     loss = model(x := randn(grad=True)).sum()
     with torch.no_grad():
@@ -343,3 +349,123 @@ def test_with_no_eager_route_they_are_refused(run):
         loss = layer(x).sum()
         torch.autograd.grad(loss, x, retain_graph=True, create_graph=run is penalty)
         loss.backward()
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = linear()
+
+    def forward(self, x):
+        heads = self.linear(x)[None, None]
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads)[0, 0]
+
+
+class Queued(nn.Module):
+    """Reads a buffer and a number that its caller changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.scale = mlp(), 1.0
+        self.register_buffer("queue", torch.ones(WIDTH))
+
+    def forward(self, x):
+        return self.inner(x + self.queue).tanh() * self.scale
+
+
+def slope_penalty(x, y):
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return slope.detach()
+
+
+@entries
+def test_a_penalty_uses_the_attention_kernel_that_its_forward_was_given(entry):
+    def run(layer):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = layer(x := randn(grad=True))
+        return slope_penalty(x, y)
+
+    compared(entry, lambda: [Attention()], run, steps=4)
+
+
+@entries
+@pytest.mark.parametrize("change", ["data", "buffer", "attribute", "hook", "frozen", "thawed"])
+def test_a_change_between_a_forward_and_its_penalty(entry, change):
+    def run(layer):
+        layer.requires_grad_(change != "thawed" or next(calls) % 5 < 3)
+        y = layer(x := randn(grad=True))
+        with contextlib.ExitStack() as stack:
+            layer.requires_grad_(change != "frozen")
+            if change == "data":
+                layer.inner[0].weight.data.mul_(0.9)
+            elif change == "buffer":
+                layer.queue.copy_(y[0].detach())
+            elif change == "attribute":
+                layer.scale = 2.0
+                stack.callback(setattr, layer, "scale", 1.0)
+            elif change == "hook":
+                stack.enter_context(layer.inner.register_forward_hook(lambda *_: _[2] * 2))
+            (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        layer.requires_grad_()
+        slope.square().sum().backward()
+
+    calls = itertools.count()
+    compared(entry, lambda: [Queued()], run, steps=5)
+
+
+@entries
+def test_a_fused_update_between_two_backwards(entry):
+    def run(layer):
+        y = layer(randn(grad=True))
+        y.sum().backward(retain_graph=True)
+        if next(calls) % 8 == 7:
+            torch.optim.SGD(layer.parameters(), 0.1, fused=True).step()
+            y.square().sum().backward()
+
+    calls = itertools.count()
+    compared(entry, lambda: [mlp()], run)
+
+
+@pytest.mark.parametrize("entry", ["graph_model", "make_graphed_callables"])
+@pytest.mark.parametrize("way", ["flag", "vmap"])
+def test_a_batched_backward(entry, way):
+    def run(layer):
+        y, rows = layer(x := randn(grad=True)), randn(3, 4, WIDTH)
+        if way == "flag":
+            return torch.autograd.grad(y, x, rows, is_grads_batched=True)
+        return torch.vmap(lambda row: torch.autograd.grad(y, x, row, retain_graph=True))(rows)
+
+    compared(entry, lambda: [mlp(nn.Dropout(0.2))], run, steps=4)
+
+
+@entries
+def test_a_penalty_through_a_layer_that_returns_its_input_too(entry):
+    class Residual(Queued):
+        def forward(self, x):
+            return self.inner(x), x, x[:2]
+
+    def run(layer):
+        y, same, rows = layer(x := randn(grad=True))
+        return slope_penalty(x, (y * same + rows.sum()) / 8)
+
+    compared(entry, lambda: [Residual()], run, steps=4)
+
+
+@entries
+def test_a_kept_loss_holds_no_input_for_an_output_that_was_dropped(entry):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = mlp(), mlp()
+
+        def forward(self, x):
+            return self.used(x), self.unused(x)
+
+    def run(layer):
+        given = weakref.ref((x := randn(grad=True) * 1).untyped_storage())
+        (loss := layer(x)[0].sum()).backward()
+        del x
+        return loss.detach(), given() is None
+
+    compared(entry, lambda: [Heads()], run)

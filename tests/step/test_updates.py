@@ -1,5 +1,7 @@
 """A captured optimizer gives eager's bits, whatever its numbers and its gradients do."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn, optim
@@ -156,3 +158,64 @@ def test_a_hook_on_an_accumulator_that_comes_later(kind):
         return losses(step, 16), seen
 
     compared(program, UNITS, "accumulator has a hook")
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_updated_twice():
+    def program(wrap):
+        optimizer = optim.SGD([*(model := mlp()).parameters(), model[0].bias], 0.1, foreach=False)
+        return losses(wrap(plain_step(model, optimizer))), state_of(model)
+
+    compared(program, PARTS, "lists a parameter twice")
+
+
+@pytest.mark.parametrize("effect", ["rate", "gradients"])
+def test_a_hook_of_one_optimizer_that_changes_the_next(effect):
+    def program(wrap):
+        model, calls = mlp(), itertools.count()
+        first, second = optim.SGD(model[0].parameters(), 0.1), optim.AdamW(model[2].parameters())
+
+        @first.register_step_post_hook
+        def hook(*_):
+            if next(calls) % 9 == 8:
+                second.param_groups[0]["lr"] *= 2 if effect == "rate" else 1
+                effect == "gradients" and second.zero_grad()
+
+        @wrap
+        def step(x):
+            model.zero_grad()
+            model(x).square().mean().backward()
+            first.step()
+            second.step()
+
+        return losses(step), state_of(model, second)
+
+    compared(program, PARTS, "with code of its own steps before it", tolerance=0)
+
+
+@pytest.mark.gpu
+def test_a_step_that_reads_its_optimizers_count():
+    def program(wrap):
+        inner = plain_step(model := mlp(), optimizer := optim.Adam(model.parameters()))
+        step = wrap(lambda x: inner(x) * optimizer.state[model[0].weight]["step"].item())
+        return losses(step)
+
+    compared(program, UNITS, "optimizer.state")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Adam", "RMSprop", "SGD"])
+def test_complex_parameters(name):
+    def program(wrap):
+        model = nn.Linear(8, 8, device="cuda", dtype=torch.complex64)
+        optimizer = getattr(optim, name)(model.parameters(), 0.01)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(torch.complex(x, x)).abs().mean().backward()
+            optimizer.step()
+
+        return losses(step), state_of(model, optimizer)
+
+    compared(program, tolerance=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -14,6 +15,8 @@ from .._graphs.eager_route import EagerRoute
 from .._graphs.generator_roles import tracked_generators
 from .findings import WarmupFindings
 from .plan import CapturePlan
+
+_CHOOSING = re.compile("attention|lstm|gru|rnn")
 
 
 class StartingValues:
@@ -58,6 +61,7 @@ class StartingValues:
             forward=findings.module.forward,
             call=self._plan.call,
             takes_first_microbatch=Parameters(findings.module.forward).takes_first_microbatch,
+            chooses_kernels=any(_CHOOSING.search(each.name) for each in findings.operators),
             modes={
                 module: module.training for module in (*findings.module.modules(), *usage.reads)
             },

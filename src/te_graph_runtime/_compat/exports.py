@@ -58,7 +58,9 @@ def _recording(function: Callable[..., Any]) -> Callable[..., Any]:
         if found := _listener_of(tensor):
             found[0].on_stream(found[1], s)
 
-    return functools.wraps(function)(record_stream)
+    functools.update_wrapper(record_stream, function)
+    record_stream.__module__, record_stream.__qualname__ = "torch", "Tensor.record_stream"
+    return record_stream
 
 
 def _exporting(function: Callable[..., Any]) -> Callable[..., Any]:

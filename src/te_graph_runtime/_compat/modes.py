@@ -6,12 +6,13 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -120,9 +121,24 @@ def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
+_is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+
+
 def is_transformed() -> bool:
     """Say whether torch.func, forward-mode AD or torch.jit.trace must see each operator."""
     return _in_functorch() or forward_ad._current_level >= 0 or _in_jit_trace()  # type: ignore[no-any-return]
+
+
+def are_batched(grads: Iterable[Any]) -> bool:
+    """Say whether a backward runs under ``vmap``, or has ``is_grads_batched=True``."""
+    return _in_functorch() or any(g is not None and _is_legacy_batched(g) for g in grads)
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    legacy = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
+    with pyfunctorch.temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(legacy):
+        yield
 
 
 @contextlib.contextmanager

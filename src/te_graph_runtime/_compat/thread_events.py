@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import operator
 import sys
 import threading
 from collections import deque
@@ -19,6 +20,8 @@ _listeners: list[tuple[Callable[[FrameType], bool], Callable[[], None]]] = []
 #: Python has set no purpose for these two ids of ``sys.monitoring``.
 _FREE_TOOLS = 4, 3
 _RETURN = 3
+#: Where a thread's state has its profile function, in Python 3.10 and in 3.11.
+_PROFILER_OFFSET = 56 if sys.version_info < (3, 11) else 64
 
 
 @contextlib.contextmanager
@@ -68,7 +71,7 @@ def _on_call(*_: Any) -> Any:
 
 @contextlib.contextmanager
 def _profiling() -> Iterator[None]:
-    """Give the others a profile function, which removes itself at its first event afterwards."""
+    """Give the others that have none a profile function, which removes itself afterwards."""
 
     def function(name: str, arguments: int) -> Any:
         kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * arguments)
@@ -79,7 +82,10 @@ def _profiling() -> Iterator[None]:
     first = map(function("PyInterpreterState_ThreadHead", 1), [interpreter])
     links = itertools.chain(first, itertools.repeat(None))
     following = function("PyThreadState_Next", 2)  # It ignores its second argument.
-    others = filter(own.__ne__, itertools.takewhile(bool, itertools.accumulate(links, following)))
+    found = filter(own.__ne__, itertools.takewhile(bool, itertools.accumulate(links, following)))
+    states, twins = itertools.tee(found)
+    profilers = map(ctypes.c_void_p.from_address, map(_PROFILER_OFFSET.__add__, twins))
+    others = itertools.compress(states, map(operator.not_, profilers))
     arguments = itertools.repeat(_PROFILE_FUNCTION), itertools.repeat(None)
     deque(map(function("_PyEval_SetProfile", 3), others, *arguments), 0)
     yield

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils.hooks import RemovableHandle
 
+from ..errors import PACKAGE
+
 _C: Any = torch._C
 
 bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
@@ -123,11 +125,12 @@ def emptied(tables: Iterable[Any]) -> Iterator[None]:
 
 
 def step_hooks(optimizer: Any) -> list[Any]:
-    """Return the hooks that run around an optimizer's step."""
+    """Return the hooks, other than ours, that run around an optimizer's step."""
     home: Any = sys.modules[torch.optim.Optimizer.__module__]
     tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     tables += home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks
-    return [hook for table in tables for hook in table.values()]
+    hooks = [hook for table in tables for hook in list(table.values())]
+    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(PACKAGE)]
 
 
 def is_stock_step(optimizer: Any) -> bool:
@@ -357,3 +360,13 @@ def release_pool(device: int, pool: Any) -> None:
 def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
     """Return ``replay`` without its Python wrapper."""
     return super(torch.cuda.CUDAGraph, graph).replay
+
+
+#: For each, the function that says whether it is enabled, and the one that sets that.
+KERNEL_CHOICES = [
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch._C._get_cudnn_sdp_enabled, torch._C._set_sdp_use_cudnn),
+    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
+    (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
+    (torch._C._get_mem_efficient_sdp_enabled, torch._C._set_sdp_use_mem_efficient),
+]

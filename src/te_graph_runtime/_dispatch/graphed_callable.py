@@ -189,7 +189,8 @@ class GraphedCallable(GraphedForward):
     def _give_back(self) -> None:
         """Free the graphs for want of memory. The next call says so."""
         records = [replay.record for replay in self.replays]
-        if records and not any(r.without_eager_route or r.has_collectives for r in records):
+        are_needed = any(each.without_eager_route or each.has_collectives for each in records)
+        if records and not (are_needed or checkpoint.will_replay(self)):
             self._free_graphs(memory_pressure.GIVEN_BACK)
 
     def _free_graphs(self, obstacle: Mismatch | None) -> None:

@@ -130,7 +130,8 @@ class Unit(GraphedCallable):
         super().reset()
 
     def _give_back(self) -> None:
-        self.learner.give_back()
+        if not checkpoint.will_replay(self):
+            self.learner.give_back()
 
     def hurry_audits(self) -> None:
         for auditor in self._auditors.values():

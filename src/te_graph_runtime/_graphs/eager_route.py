@@ -18,6 +18,8 @@ class EagerRoute:
     forward: Callable[..., Any]
     call: Callable[..., Any]
     takes_first_microbatch: bool
+    #: Whether it has attention or a recurrent layer, of which only some kernels allow any backward.
+    chooses_kernels: bool
     #: The modules that it uses, each with its mode.
     modes: Mapping[nn.Module, bool]
     leaves: Sequence[Tensor]

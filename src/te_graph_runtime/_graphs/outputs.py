@@ -54,8 +54,11 @@ class OutputLayout:
         return self.template.build(iter(tensors))
 
 
-def roots_of(result: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
-    sources = filter(None, _sources(list(trees.all_tensors(result)), inputs))
+def roots_of(
+    result: Any, inputs: Sequence[Tensor], nodes: Sequence[object] | None = None
+) -> list[Tensor]:
+    """`nodes` has each input's ``grad_fn`` from before the call, unless they were all leaves."""
+    sources = filter(None, _sources(list(trees.all_tensors(result)), inputs, nodes))
     return list({each.position: each.tensor for each in sources if not each.is_input}.values())
 
 
@@ -76,9 +79,12 @@ def renewer(static: Tensor, is_external: bool) -> Pick:
     return copy_when_written
 
 
-def _sources(tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[_Source | None]:
+def _sources(
+    tensors: Sequence[Tensor], inputs: Sequence[Tensor], nodes: Sequence[object] | None = None
+) -> list[_Source | None]:
     """Return where each tensor comes from; None for one on the host."""
-    known = {id(t): _Source(True, i, t) for i, t in enumerate(inputs) if t.is_leaf}
+    unchanged = ((i, t) for i, t in enumerate(inputs) if t.grad_fn is (nodes[i] if nodes else None))
+    known = {id(t): _Source(True, i, t) for i, t in unchanged}
     views: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for tensor in filter(_is_plain_view, tensors):
         views[id(torch_private.base_of(tensor))][id(tensor)] = tensor

@@ -22,10 +22,10 @@ class Expectation:
     """A value that must stay equal, or for an arbitrary object the same."""
 
     def __init__(self, value: Any) -> None:
-        self._value = value
+        self.value = value
 
     def difference(self, now: Any, name: str) -> str | None:
-        was = self._value
+        was = self.value
         if now is was or trees.is_equal(was, now) or attachment.is_ours(now):
             return None
         return _changed(name, was, now)
@@ -42,7 +42,7 @@ class ExpectedContents(Expectation):
         super().__init__(copy.copy(value))
 
     def difference(self, now: Any, name: str) -> str | None:
-        was = self._value
+        was = self.value
         if type(now) is type(was):
             if now == was if isinstance(was, set) else _bits(now) == _bits(was):
                 return None
@@ -53,10 +53,10 @@ class ExpectedEnds(ExpectedContents):
     """A container that is too long to go through on every call."""
 
     def __init__(self, value: Any) -> None:
-        self._value, self._ends = value, _ends(value)
+        self.value, self._ends = value, _ends(value)
 
     def difference(self, now: Any, name: str) -> str | None:
-        is_same = now is self._value and len(now) == self._ends[0]
+        is_same = now is self.value and len(now) == self._ends[0]
         is_same = is_same and all(map(operator.is_, _ends(now)[1:], self._ends[1:]))
         return None if is_same else f"`{name}` was changed after the capture"
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from .._compat import torch_private, transformers
 from .._core import trees
 from ..errors import PACKAGE, Cause, Mismatch
 from .dependencies import Dependencies, Dependency
+from .expectations import Expectation
 from .tensor_guard import TensorGuard
 
 _FORGETTABLE = (Cause.ATTRIBUTE, Cause.CONSTANT, Cause.BUFFER)
@@ -51,6 +53,23 @@ class Snapshot:
                 elif number not in known and not _is_ours(hook):
                     return _hooks_changed(name)
         return None
+
+    @contextlib.contextmanager
+    def as_captured(self) -> Iterator[None]:
+        """Give the hooks, and the attributes that are plain values, what they had."""
+        changed = [each for each in self.dependencies if type(each.expected) is Expectation]
+        with contextlib.ExitStack() as stack:
+            for each in filter(difference_of, changed):
+                table, was = each.tables[0], each.expected.value
+                if type(table) is dict and each.key in table and isinstance(was, trees.VALUE_TYPES):
+                    stack.callback(table.__setitem__, each.key, table[each.key])
+                    table[each.key] = was
+            for _, hooks, known in self.hooks:
+                if hooks != known:
+                    stack.enter_context(torch_private.emptied([hooks]))
+                    stack.callback(hooks.clear)  # type: ignore[attr-defined]
+                    hooks.update(known)  # type: ignore[attr-defined]
+            yield
 
     def intact(self) -> list[Dependency]:
         return [each for each in self.dependencies if not difference_of(each)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import megatron, torch_private
+from .._compat import megatron, modes, torch_private
 from .._core.threads import LONG_PATIENCE, lock
 from .._graphs.records import CapturedLayer
 from ..errors import Mismatch, ReplayError
@@ -17,11 +17,12 @@ from .autograd_node import LEADING_ARGUMENTS
 from .context import GraphState, ReplayContext
 from .recomputation import Recomputer, because
 
-#: A call that may get a second backward is recomputed at its first, before a parameter can change,
-#: until this many in a row have had none.
+#: A call that may get a second backward keeps its weights. If they are too large, it is recomputed
+#: at its first backward, until this many in a row have had no second.
 IN_VAIN = 2
 TWICE = because("a second backward goes through one forward")
 _SECOND_ORDER = because("its backward has create_graph=True")
+_BATCHED = because("its backward is batched, as under vmap")
 _INNER = because("the gradient of an output from which it computes others is looked at")
 _NO_GRAPH = because("it has no backward graph, as it was captured in eval mode")
 _RESET = because("it was reset before its backward")
@@ -46,7 +47,7 @@ class BackwardRoute:
         is_lenient = record.options.retains_graph and not record.has_learnt_to_retain
         self._sharing = {} if is_lenient else record.sharing
         self._outputs = frozenset(i for i, flows in enumerate(record.differentiable) if flows)
-        self._frees_all = all(self._sharing.get(i) == self._outputs for i in self._outputs)
+        self.frees_all = all(self._sharing.get(i) == self._outputs for i in self._outputs)
         self._in_vain = 0
         #: Whether a call has had a second backward, which a capture that retains could replay.
         self.has_gone_twice = False
@@ -54,13 +55,13 @@ class BackwardRoute:
     def run(self, node: Any, call: ReplayContext, grads: Grads) -> tuple[Tensor | None, ...]:
         if call.is_checkpointed:
             node.saved_tensors  # noqa: B018  If it has one, this has the checkpoint recompute.
-        given = self._given(call, grads) if call.freed or not self._frees_all else None
+        given = self._given(call, grads) if call.freed or not self.frees_all else None
         if list(map(torch_private.version_of, call.saved)) != call.versions:
             self._refuse_changes(call, grads)
         keeps_graph, backward = torch_private.backward_keeps_graph(), call.handle.backward
         is_held = lock.acquire(True, LONG_PATIENCE)
         try:
-            reason = self._obstacle(call)
+            reason = _BATCHED if modes.are_batched(grads) else self._obstacle(call)
             if not keeps_graph:
                 call.freed = self._outputs if given is None else self._freed_by(call, given)
             is_last = call.freed == self._outputs
@@ -83,6 +84,13 @@ class BackwardRoute:
             call.forget()
         return results
 
+    def note_dead(self, call: ReplayContext, index: int) -> None:
+        """No backward can reach this output any more."""
+        if index in self._outputs:
+            call.freed |= {index}
+            if call.freed == self._outputs and call.has_replayed | call.has_recomputed:
+                call.forget()
+
     def passed_back(
         self, call: ReplayContext, index: int, grad: Tensor, inner: Sequence[int]
     ) -> Grads:
@@ -91,7 +99,8 @@ class BackwardRoute:
         recomputer = self._recomputer_for(call, _INNER)
         with recomputer.environment():
             graph = recomputer.graph_of(call, torch.is_grad_enabled())
-            return graph.passed_back(index, grad, inner)
+            with recomputer.undone():  # A checkpoint inside runs once more for this pass.
+                return graph.passed_back(index, grad, inner)
 
     def _spare_hooks(self, call: ReplayContext, results: Grads) -> None:
         tensors = zip(reversed((*call.tensors, *call.edges)), reversed(results), strict=False)
@@ -130,8 +139,9 @@ class BackwardRoute:
         backward = call.handle.backward
         if reason is None and backward is not None and not backward.is_repeatable:
             call.set_aside()
-            self._in_vain += 1
-            if self._in_vain <= IN_VAIN and recomputer.can_repeat(call):
+            recomputer.keep_weights(call)
+            self._in_vain += call.weights is None
+            if call.weights is None and self._in_vain <= IN_VAIN and recomputer.can_repeat(call):
                 recomputer.graph_of(call, False)
 
     def _refuse_changes(self, call: ReplayContext, grads: Grads) -> None:

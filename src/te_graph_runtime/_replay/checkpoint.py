@@ -85,6 +85,12 @@ def current(graphed: object) -> Region | None:
     return None if torch_private.backward_id() == -1 else Reentrant(hooks is not None)
 
 
+def will_replay(graphed: object) -> bool:
+    """Say whether a checkpoint's recomputation may yet need this callable's graphs."""
+    routes = (route for each in list(_routes.values()) for route in each.get(id(graphed), ()))
+    return any(handle is not None for handle, _ in routes)
+
+
 def is_first_run() -> bool:
     """Say whether a call is in the forward of a non-reentrant checkpoint."""
     hooks = torch_private.saved_tensor_hooks(False)

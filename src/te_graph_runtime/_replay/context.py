@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .backward import BackwardReplay
     from .backward_route import BackwardRoute
     from .inner_outputs import InnerOutputs
+    from .kept_weights import KeptWeights
 
 
 class GraphState(enum.Enum):
@@ -73,7 +74,11 @@ class ReplayContext:
     #: What its tensors and then its state held before the replay: static tensors until `set_aside`.
     values: Sequence[Tensor] = ()
     _is_set_aside = False
+    #: Which of the node's inputs needed a gradient at the forward.
+    needed: Sequence[bool] = ()
     other_versions: Sequence[int] = ()
+    weights: KeptWeights | None = None
+    kernel_choices: Sequence[bool] = ()
     rewinders: Sequence[Callable[[], None]] = ()
     recomputed: Mapping[bool, Any] = {}
 
@@ -84,6 +89,8 @@ class ReplayContext:
         """Note that the graph `name` is about to replay over this call's data."""
         self.overwritten_by = name
         self.set_aside()
+        if self.is_owed_a_pass and (recomputer := self.handle.route.recomputer):
+            recomputer.keep_weights(self)
 
     def overwritten(self) -> str:
         return (
@@ -99,7 +106,7 @@ class ReplayContext:
     def forget(self) -> None:
         """Let go of the caller's tensors, as eager does after the last backward."""
         self.tensors = self.values = self.saved = ()
-        self.versions, self.recomputed = [], {}
+        self.versions, self.recomputed, self.weights = [], {}, None
 
 
 class SteadyContext(ReplayContext):

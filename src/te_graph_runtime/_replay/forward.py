@@ -154,7 +154,7 @@ class ForwardReplay:
         if backward is not None and backward.recompute_rng is not None:
             call.rng_position = backward.recompute_rng.position()
         if self.recomputer is not None:
-            self.recomputer.note_start(call)
+            self.recomputer.note_start(call, node.needs_input_grad)
         self.launch(call.tensors, kwargs, call)
         is_awaited = backward is not None and not call.is_checkpointed
         outputs, are_aliases = self._lender.hand_over(self._raw_stream or 0, is_awaited)

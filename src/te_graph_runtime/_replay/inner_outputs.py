@@ -42,6 +42,9 @@ class InnerOutputs:
     def joined(self, call: Any, raw: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Return the call's outputs, each with edges to those that it was computed from."""
         outputs = list(raw)
+        for index, output in enumerate(raw if not call.handle.route.frees_all else ()):
+            if output.requires_grad and index not in self.sources:  # It shows when it is dropped.
+                outputs[index] = _apply(call, index, output)
         for index, inner in self.sources.items():
             outputs[index] = _apply(call, index, raw[index], *map(outputs.__getitem__, inner))
         flowing = ((index, each) for index, each in enumerate(outputs) if each.requires_grad)
@@ -82,19 +85,31 @@ class InnerOutputs:
 
 
 class _Fed(torch.autograd.Function):
-    """An output that was computed from inner ones."""
+    """An output that was computed from inner ones, or that can have a backward of its own."""
 
     @staticmethod
     def forward(ctx: Any, call: Any, index: int, raw: Tensor, *inner: Tensor) -> Tensor:
         ctx.call, ctx.index, ctx.materialize_grads = call, index, False
+        if not call.handle.route.frees_all:
+            ctx.watch = _Watch(call, index)
         return raw.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        call, inner = ctx.call, ctx.call.inner_outputs.sources[ctx.index]
-        if grad is None or not call.inner_outputs.are_observed(ctx.next_functions):
+        call, inner = ctx.call, ctx.call.inner_outputs.sources.get(ctx.index, ())
+        if grad is None or not inner or not call.inner_outputs.are_observed(ctx.next_functions):
             return None, None, grad, *[None] * len(inner)
         return None, None, grad, *call.handle.route.passed_back(call, ctx.index, grad, inner)
+
+
+class _Watch:
+    """Dies with the node of one output."""
+
+    def __init__(self, call: Any, index: int) -> None:
+        self._call, self._index = call, index
+
+    def __del__(self) -> None:
+        self._call.handle.route.note_dead(self._call, self._index)
 
 
 _apply: Callable[..., Tensor] = torch_private.direct_apply(_Fed)

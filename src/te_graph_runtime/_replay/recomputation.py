@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda, te, torch_private, transformers
+from .._compat import cuda, modes, te, torch_private, transformers
 from .._core import fp8_state, memory, threads
 from .._core.patching import patched
 from .._core.signature import FIRST_MICROBATCH
@@ -34,10 +34,13 @@ from .._tracing import generators
 from .._tracing.attribute_state import AttributeState
 from ..errors import Cause, Mismatch, ReplayError
 from .context import ReplayContext
+from .kept_weights import KeptWeights
 
 #: After this many calls of one kind in a row that gained nothing from their graphs, the kind runs
 #: eagerly for a number of calls that doubles each time.
 IN_A_ROW, FIRST_PAUSE = 2, 64
+#: This many forwards keep a copy of their weights: at first, and after each recomputation.
+CAREFUL_AT_FIRST, CAREFUL_AFTERWARDS = 3, 32
 Grads = Sequence[Tensor | None]
 
 
@@ -45,13 +48,14 @@ class Recomputed:
     """One call's forward as an eager graph, from stand-ins for its inputs and its leaves."""
 
     def __init__(
-        self, inputs: Sequence[Tensor], leaves: Sequence[Tensor], is_connected: bool
+        self, inputs: Sequence[Tensor], leaves: Mapping[Tensor, bool], is_connected: bool
     ) -> None:
-        """If it `is_connected`, the stand-ins are views through which a further gradient flows."""
-        self.is_connected, self.inputs, self._leaves = is_connected, inputs, leaves
+        """`leaves` says which were trainable at the forward. If it `is_connected`, the stand-ins
+        are views through which a further gradient flows."""
+        self.is_connected, self.inputs, self._leaves = is_connected, inputs, list(leaves)
         self._stand_ins = [
-            leaf.view_as(leaf) if is_connected else leaf.detach().requires_grad_()
-            for leaf in leaves
+            _view_of(leaf) if is_connected and flows else leaf.detach().requires_grad_(flows)
+            for leaf, flows in leaves.items()
         ]
         self.roots: Sequence[Tensor] = ()
 
@@ -78,18 +82,13 @@ class Recomputed:
         wanted = {k: t for k, t in tensors.items() if t.requires_grad and k not in unwanted}
         found: dict[int, Tensor | None] = {}
         with self._arriving({index: grads[index] for index in totals}):
-            if roots and wanted and self.is_connected:
+            if roots and wanted and (self.is_connected or modes.are_batched(given)):
                 results = torch.autograd.grad(
-                    roots, [*wanted.values()], given, True, True, True, True
+                    roots, [*wanted.values()], given, True, self.is_connected, True, True
                 )
                 found = dict(zip(wanted, results, strict=True))
-            elif (
-                roots and wanted
-            ):  # A reentrant checkpoint inside allows no other kind of backward.
-                with self.standing_in():
-                    torch.autograd.backward(roots, given, keeps_graph)
-                for key, tensor in tensors.items():
-                    found[key], tensor.grad = tensor.grad, None
+            elif roots and wanted:
+                found = dict(zip(keys, self._backward(roots, given, keeps_graph), strict=True))
         return [found.get(index) for index in range(len(self.inputs))], found
 
     def passed_back(self, index: int, grad: Tensor, inner: Sequence[int]) -> Grads:
@@ -98,24 +97,38 @@ class Recomputed:
         wanted = [source for source in sources if source.requires_grad]
         if not (root.requires_grad and wanted):
             return [None] * len(inner)
-        with self._arriving(dict.fromkeys(inner)):
+        with self._arriving(dict.fromkeys(inner)) as arrived:
+            if not (self.is_connected or modes.are_batched([grad])):
+                self._backward([root], [grad], True)
+                return [arrived.get(each) for each in inner]
             found = torch.autograd.grad(root, wanted, grad, True, self.is_connected, True, True)
         by_id = dict(zip(map(id, wanted), found, strict=True))
         return [by_id.get(id(source)) for source in sources]
 
-    @contextlib.contextmanager
-    def _arriving(self, grads: Mapping[int, Tensor | None]) -> Iterator[None]:
-        """Have the nodes of these outputs get these gradients, whatever else flows to them."""
+    def _backward(self, roots: Sequence[Tensor], grads: Sequence[Tensor], keeps: bool) -> Grads:
+        """A reentrant checkpoint inside allows only this kind of backward."""
+        with self.standing_in():
+            torch.autograd.backward(roots, grads, keeps)
+        found = [tensor.grad for tensor in (*self.inputs, *self._stand_ins)]
+        for tensor in (*self.inputs, *self._stand_ins):
+            tensor.grad = None
+        return found
 
-        def replace(position: int, grad: Tensor | None, arrived: Grads) -> Grads:
-            return *arrived[:position], grad, *arrived[position + 1 :]
+    @contextlib.contextmanager
+    def _arriving(self, grads: Mapping[int, Tensor | None]) -> Iterator[dict[int, Tensor | None]]:
+        """Have the nodes of these outputs get these gradients. Yield what has flowed to them."""
+        displaced: dict[int, Tensor | None] = {}
+
+        def replace(index: int, position: int, arrived: Grads) -> Grads:
+            displaced[index] = arrived[position]
+            return *arrived[:position], grads[index], *arrived[position + 1 :]
 
         with contextlib.ExitStack() as stack, torch_private.uncounted_hooks():
-            for index, grad in grads.items():
+            for index in grads:
                 if (node := (root := self.roots[index]).grad_fn) is not None:
-                    hook = functools.partial(replace, root.output_nr, grad)
+                    hook = functools.partial(replace, index, root.output_nr)
                     stack.enter_context(node.register_prehook(hook))
-            yield
+            yield displaced
 
 
 class Recomputer:
@@ -134,13 +147,24 @@ class Recomputer:
         #: By kind of call: how many in a row have gained nothing, and how many are to run eagerly.
         self.in_a_row: dict[Hashable, int] = {}
         self.paused: dict[Hashable, tuple[int, Mismatch]] = {}
-        self._pause = FIRST_PAUSE
+        self._pause, self._careful_calls = FIRST_PAUSE, CAREFUL_AT_FIRST
 
-    def note_start(self, call: ReplayContext) -> None:
+    def note_start(self, call: ReplayContext, needed: Sequence[bool]) -> None:
         """Before a replay, note what a recomputation would need and could not get later."""
         call.other_versions = list(map(torch_private.version_of, self._eager.others))
+        call.needed = needed
+        if self._careful_calls:
+            self._careful_calls -= 1
+            call.weights = KeptWeights.of([*self._eager.saved, *self._eager.others])
+        if self._eager.chooses_kernels:
+            call.kernel_choices = cuda.kernel_choices()
         if self._eager.generators:
             call.rewinders = list(map(generators.rewinder, self._eager.generators))
+
+    def keep_weights(self, call: ReplayContext) -> None:
+        """The call will probably be recomputed."""
+        if call.weights is None and self._is_unchanged(call):
+            call.weights = KeptWeights.of([*self._eager.saved, *self._eager.others])
 
     def avoided(self, tensors: Sequence[Tensor]) -> Mismatch | None:
         """Count a call, and say why it should rather run eagerly."""
@@ -159,13 +183,13 @@ class Recomputer:
             if count >= IN_A_ROW:
                 self.paused[kind], self._pause = (self._pause, reason), 2 * self._pause
         if not call.has_recomputed:
-            call.has_recomputed = True
+            call.has_recomputed, self._careful_calls = True, CAREFUL_AFTERWARDS
             self.on_use(reason)
 
     def graph_of(self, call: ReplayContext, is_connected: bool) -> Recomputed:
         """Return the call's forward as an eager graph, which it keeps for further backwards."""
         if is_connected not in call.recomputed:
-            with self.environment():
+            with self.environment(), modes.outside_vmap(), self._guard.snapshot.as_captured():
                 call.set_aside()
                 self._refuse_changes(call)
                 call.recomputed = {**call.recomputed, is_connected: self._run(call, is_connected)}
@@ -178,7 +202,6 @@ class Recomputer:
             stack.enter_context(threads.exclusively())
             stack.enter_context(torch.cuda.device(self._device))
             stack.enter_context(torch_private.without_saved_tensor_hooks())
-            stack.enter_context(torch.autocast(cuda.TYPE, enabled=False))
             stack.enter_context(te.as_if_capturing())
             stack.enter_context(transformers.as_if_capturing())
             for module, was_training in self._eager.modes.items():
@@ -186,8 +209,13 @@ class Recomputer:
                     stack.enter_context(patched(module, "training", was_training))
             yield
 
+    def _is_unchanged(self, call: ReplayContext) -> bool:
+        watched = self._eager.saved, self._eager.others
+        now = [torch_private.version_of(tensor) for tensors in watched for tensor in tensors]
+        return now == [*call.versions[: len(self._eager.saved)], *call.other_versions]
+
     def can_repeat(self, call: ReplayContext) -> bool:
-        with self.environment():
+        with self.environment(), self._guard.snapshot.as_captured():
             return self._change(call) is None
 
     def _refuse_changes(self, call: ReplayContext) -> None:
@@ -199,24 +227,25 @@ class Recomputer:
             )
 
     def _change(self, call: ReplayContext) -> object:
-        watched = self._eager.saved, self._eager.others
-        now = [torch_private.version_of(tensor) for tensors in watched for tensor in tensors]
         if not self._is_repeatable:
             return "it draws random numbers on the CPU"
-        if now != [*call.versions[: len(self._eager.saved)], *call.other_versions]:
+        if call.weights is None and not self._is_unchanged(call):
             return "a parameter or a buffer was modified by an inplace operation"
-        return self._guard.mismatch()
+        guard = self._guard  # Its shortcuts must not remember what `as_captured` shows.
+        return guard.snapshot.changed() or (guard.of_variables and guard.of_variables())
 
     def _run(self, call: ReplayContext, is_connected: bool) -> Recomputed:
         eager, module = self._eager, self._module
-        leaves = [leaf for leaf in eager.leaves if leaf.requires_grad]
+        edges = zip(reversed(call.edges), reversed(call.needed), strict=False)
+        frozen = {id(edge) for edge, is_needed in edges if not is_needed}
+        leaves = {leaf: id(leaf) not in frozen for leaf in eager.leaves}
         with torch.enable_grad(), contextlib.ExitStack() as stack:
             pairs = zip(call.tensors, call.values, strict=False)
             inputs = [_stand_in(tensor, value, is_connected) for tensor, value in pairs]
             graph = Recomputed(inputs, leaves, is_connected)
             # The forward may write to its inputs, and to their state.
             given = [t.clone() if i in eager.written_inputs else t for i, t in enumerate(inputs)]
-            count = len(self._signature.specs)
+            count, nodes = len(self._signature.specs), [each.grad_fn for each in given]
             args, kwargs = self._signature.call_with(given[:count])
             if FIRST_MICROBATCH in call.keywords and eager.takes_first_microbatch:
                 kwargs[FIRST_MICROBATCH] = call.keywords[FIRST_MICROBATCH]
@@ -225,8 +254,9 @@ class Recomputer:
             stack.enter_context(graph.standing_in())
             stack.enter_context(torch_private.emptied(torch_private.hook_tables(module)))
             stack.enter_context(patched(module, "forward", eager.forward))
-            if self._autocast is not None:
-                stack.enter_context(torch.autocast(cuda.TYPE, self._autocast, cache_enabled=False))
+            autocast = self._autocast
+            stack.enter_context(torch.autocast(cuda.TYPE, autocast, bool(autocast), False))
+            stack.enter_context(cuda.choosing_kernels(call.kernel_choices))
             states = list(map(AttributeState, eager.modes))
             try:
                 result = eager.call(module, *args, **kwargs)
@@ -236,12 +266,12 @@ class Recomputer:
                     state.restore(state.reassigned() | {c.path.name for c in state.changes()})
         values = {change.path: change.value for change in changes}
         whole = module_state.with_histories(result, [values[path] for path in self._histories])
-        graph.roots = outputs.roots_of(whole, given[:count] if self._picks_inputs else ())
+        graph.roots = outputs.roots_of(whole, given[:count] if self._picks_inputs else (), nodes)
         return graph
 
     @contextlib.contextmanager
-    def _from_the_start(self, call: ReplayContext) -> Iterator[None]:
-        """Give the state and the generators what they had before the replay, and then undo all."""
+    def undone(self) -> Iterator[None]:
+        """Give the state and the generators afterwards what they have now."""
         eager = self._eager
         with contextlib.ExitStack() as stack:
             for module in eager.modes if self._quantization else ():
@@ -251,7 +281,14 @@ class Recomputer:
                 stack.callback(state.copy_, state.clone())
             for generator in eager.generators:
                 stack.callback(generators.rewinder(generator))
-            for state, value in zip(eager.state, call.values[len(call.tensors) :], strict=True):
+            yield
+
+    @contextlib.contextmanager
+    def _from_the_start(self, call: ReplayContext) -> Iterator[None]:
+        """Give the state and the generators what they had before the replay, and then undo all."""
+        with self.undone(), call.weights.put_back() if call.weights else contextlib.nullcontext():
+            values = call.values[len(call.tensors) :]
+            for state, value in zip(self._eager.state, values, strict=True):
                 state.copy_(value)
             for rewind in call.rewinders:
                 rewind()
@@ -264,6 +301,14 @@ def because(words: str) -> Mismatch:
 
 def _kind(tensors: Sequence[Tensor]) -> Hashable:
     return tuple((tensor.requires_grad, tensor.is_leaf) for tensor in tensors)
+
+
+def _view_of(leaf: Tensor) -> Tensor:
+    """It may have been frozen since the forward."""
+    is_trainable = leaf.requires_grad
+    view = leaf.requires_grad_().view_as(leaf)
+    leaf.requires_grad_(is_trainable)
+    return view
 
 
 def _stand_in(tensor: Tensor, value: Tensor, is_connected: bool) -> Tensor:

@@ -44,6 +44,7 @@ from .replay import Part, StepGraph
 from .survey import StepSurvey
 
 _SETTLED = "its scheduler steps before it does, or an earlier step of its own has other parameters"
+_AFTER_OTHER_CODE = "an optimizer with code of its own steps before it, and may change it"
 
 
 @dataclass
@@ -68,8 +69,8 @@ class StepCapture:
         self._part = contextlib.ExitStack()
         self._reads = HostReads()
         self._reductions: list[Reduction] = []
-        #: The optimizers whose further calls must be eager, as the host has had a hand in them.
-        self._settled: set[Any] = set()
+        #: The optimizers whose further calls must be eager, and why.
+        self._settled: dict[Any, str] = {}
         self._updates: dict[Any, CapturedUpdate] = {}
         self._used_updates: dict[CapturedUpdate, None] = {}
         #: Gradients that a host call will have cleared, each with the part that follows that.
@@ -190,18 +191,20 @@ class StepCapture:
                 return None
         recorded = RecordedCall(call)
         if method in (Method.SCHEDULER, Method.RATE):
-            self._settled.update([owner.optimizer] * (method is Method.SCHEDULER))
+            self._settled |= {owner.optimizer: _SETTLED} if method is Method.SCHEDULER else {}
             self._parts[-1].host_calls.append(recorded)
             is_rate = method is Method.RATE
             return HostValue(operator.attrgetter("result"), recorded) if is_rate else None
         if method is Method.OPTIMIZER:
-            why = self._settings.watches[owner].obstacle() or _SETTLED
+            why = self._settings.watches[owner].obstacle() or self._settled.get(owner, _SETTLED)
         elif method is Method.SCALER:
             owner, name = call.args[0], type(call.args[0]).__name__
             why = "GradScaler waits for the GPU unless the optimizer has fused=True"
         else:
             why = "it counts its updates on the host"
-        self._settled.add(owner)
+        self._settled.setdefault(owner, _SETTLED)
+        if (watch := self._settings.watches.get(owner)) and not watch.is_stock:
+            self._settled = dict.fromkeys(self._updates, _AFTER_OTHER_CODE) | self._settled
         self._eager[name] = why
         self._break(recorded)
         grads = (leaf.grad for leaf in self._survey.cleared.get(call.owner, ()))

@@ -36,9 +36,6 @@ class Block:
     calls_left: int
     is_new: bool = True
 
-    def is_about(self, ids: Collection[int]) -> bool:
-        return bool(self.reachable and any(id(each) in ids for each in self.reachable.modules))
-
 
 @dataclass(eq=False)
 class StepKind:
@@ -62,6 +59,20 @@ class StepKind:
             if mismatch is None or found.cause in FINAL:
                 mismatch = found
         return mismatch
+
+    def forget(self, dropped: Collection[int], is_gone: bool = False) -> list[StepGraph]:
+        """Let go of what uses these objects, or of everything. Return the graphs among that."""
+
+        def is_needless(reachable: Reachable | None) -> bool:
+            modules = reachable.modules if reachable else ()
+            return is_gone or any(id(module) in dropped for module in modules)
+
+        needless = [graph for graph in self.graphs if is_needless(graph.survey.reachable)]
+        self.graphs = {graph: each for graph, each in self.graphs.items() if graph not in needless}
+        self.surveys = [survey for survey in self.surveys if not is_needless(survey.reachable)]
+        if self.block and is_needless(self.block.reachable):
+            self.block.reachable, self.block.is_new = None, True
+        return needless
 
     def step_down(self, reason: Mismatch, reachable: Reachable | None) -> None:
         self.block = Block(reason, reachable, FIRST_RETRY << self.blocks)
@@ -96,11 +107,13 @@ class Kinds:
         return bool(known) and not known.issuperset(map(id, call.objects))
 
     def forget(self, dropped: Collection[int]) -> None:
-        """Drop the kinds with an argument that no call can pass again. It launches nothing."""
+        """Drop all that is about objects which no call can use again. It launches nothing."""
         for key, kind in list(self.by_key.items()):
-            if any(id(each) in dropped for each in kind.objects):
-                for graph in self.by_key.pop(key).graphs:
-                    graph.destroy()
+            is_gone = any(id(each) in dropped for each in kind.objects)
+            for graph in kind.forget(dropped, is_gone):
+                graph.destroy()
+            if is_gone:
+                del self.by_key[key]
         if not any(self):
             self._handle, self.bytes, self.gradients.lent = None, 0, None
 

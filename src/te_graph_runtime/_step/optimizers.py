@@ -87,6 +87,10 @@ def _obstacle_in(optimizer: Any, group: Group) -> str | None:
         return "it waits for the GPU" + " unless it has capturable=True" * ("capturable" in group)
     if group.get("differentiable"):
         return "it is differentiable"
+    states = (optimizer.state.get(parameter, {}) for parameter in group["params"])
+    counts = [count for state in states for count in cohorts.host_state(state, group).values()]
+    if any(len(set(map(id, each))) < len(each) for each in (group["params"], counts)):
+        return "it lists a parameter twice, or two share their state"
     tensors = trees.all_tensors(cohorts.settings_of(group))
     if not stays_on_the_device and any(cohorts.is_on_the_device(t, group) for t in tensors):
         return "it waits for the GPU to read a setting that is a tensor there"

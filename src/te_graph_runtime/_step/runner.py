@@ -131,9 +131,8 @@ class StepRunner:
         for optimizer in [each for each in self._watches if id(each) in dropped]:
             if not any(optimizer in each.survey.updates for each in self.kinds):
                 del self._watches[optimizer]
-        for block in filter(None, (family.block for family in self._families.values())):
-            if block.is_about(dropped):
-                block.reachable, block.is_new = None, True
+        for family in self._families.values():
+            family.forget(dropped)
 
     def _serve(self, kind: StepKind, graph: StepGraph, call: StepCall) -> Any:
         self.tier = Tier.FORWARD_AND_BACKWARD if graph.eager else Tier.WHOLE_STEP
@@ -165,7 +164,7 @@ class StepRunner:
             reason = OTHER_ALLOCATOR if cuda.available() else _NO_CUDA
             self._report(reason, "It runs eagerly")
             return self._eager(reason.cause, call)
-        if call.objects:
+        if call.objects or (mismatch and mismatch.cause is Cause.ATTRIBUTE):
             collection.before_each(self)
         for each in (kind, self._families.get(call.shapes) if self._families else None):
             if each is not None and each.block is not None:
