@@ -46,12 +46,17 @@ WRAPPERS = {
 }
 
 
-def add_baseline(checkout):
-    """Add the contenders "old ours" and "old direct": the runtime of another checkout."""
+def runtime_of(checkout):
     path = checkout / "src/te_graph_runtime/__init__.py"
     spec = importlib.util.spec_from_file_location("baseline", path)
     package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+    return package
+
+
+def add_baseline(checkout):
+    """Add the contenders "old ours" and "old direct": the runtime of another checkout."""
+    package = runtime_of(checkout)
     for name in ("ours", "direct"):
         options = WRAPPERS[name].keywords
         WRAPPERS[f"old {name}"] = functools.partial(package.make_graphed_callables, **options)

@@ -138,10 +138,10 @@ def task(name):
         return _BUILDERS[name]()
 
 
-def training_step(task, **settings):
-    """Return a function that does one whole step, with clipping and fused AdamW."""
+def training_step(task, fused=True, **settings):
+    """Return a function that does one whole step, with clipping and AdamW."""
     trainable = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True, **settings)
+    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=fused, **settings)
 
     def step(*batch):
         optimizer.zero_grad()

@@ -49,8 +49,9 @@ def test_four_threads_score_with_one_model(entry):
         expected = list(map(model, inputs))
         call, handle = graphed(entry, model, randn())
     with ThreadPoolExecutor(4) as pool:
-        close(list(pool.map(torch.no_grad()(lambda x: call(x).clone()), inputs)), expected)
-    assert handle.stats.replays > 50
+        for _ in range(2):  # The first round may end during a capture.
+            close(list(pool.map(torch.no_grad()(lambda x: call(x).clone()), inputs)), expected)
+    assert handle.stats.replays > 100
 
 
 @pytest.mark.filterwarnings("ignore::te_graph_runtime.FallbackWarning")

@@ -6,7 +6,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from te_graph_runtime._graphs import chaining, packing
+from te_graph_runtime._replay import recomputation
 from tests.support import DEVICE, Lambda, both, pair, randn, stack, step
+
+
+@pytest.fixture(autouse=True)
+def as_after_the_first_calls(monkeypatch):
+    monkeypatch.setattr(recomputation, "CAREFUL_AT_FIRST", 0)
 
 
 class Kernels(TorchDispatchMode):

@@ -99,6 +99,8 @@ def _on_event(_: Any, frame: FrameType, event: int, argument: Any) -> int:
             run()
     if not _listeners:
         sys.setprofile(None)
+        if _listeners:  # A new block has just passed this thread over, as it had a function.
+            ctypes.pythonapi.PyEval_SetProfile(_PROFILE_FUNCTION, None)
     return 0
 
 

@@ -101,7 +101,8 @@ class GraphedCallable(GraphedForward):
         self.eager_calls = EagerCalls(name, self.stats, reporter, self.replays)
         self._obstacle = obstacle
         self._auditors = {r: Auditor(r) for r in self.replays if r.record.options.audits}
-        self._is_disabled = False
+        #: One item for each open `disabled` block, on whichever thread.
+        self._disabling: list[None] = []
         self._follow_recomputations()
         self._follow_collectives()
         self._ran_eagerly_under_hooks = False
@@ -135,8 +136,8 @@ class GraphedCallable(GraphedForward):
             return self._eager(cause, region, args, kwargs)
         elif not has_turn:
             return self._eager(Cause.THREAD, region, args, kwargs)
-        elif self._is_disabled or _is_transformed():
-            selection = _DISABLED if self._is_disabled else _TRANSFORMED
+        elif self._disabling or _is_transformed():
+            selection = _DISABLED if self._disabling else _TRANSFORMED
         else:
             selection = self.dispatcher.select(args, kwargs, self.module.training, grad)
             if self._auditors and isinstance(selection, tuple):
@@ -180,11 +181,11 @@ class GraphedCallable(GraphedForward):
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
         """Run the calls inside this context eagerly, with no warning. The graphs stay."""
-        was_disabled, self._is_disabled = self._is_disabled, True
+        self._disabling.append(None)
         try:
             yield
         finally:
-            self._is_disabled = was_disabled
+            self._disabling.pop()
 
     def _give_back(self) -> None:
         """Free the graphs for want of memory. The next call says so."""
@@ -301,7 +302,8 @@ class GraphedCallable(GraphedForward):
     ) -> Any:
         with contextlib.ExitStack() as stack:
             for child in self.module.modules():  # The capture saw their operators too.
-                if isinstance(inner := vars(child).get("forward"), GraphedCallable):
+                inner = vars(child).get("forward")
+                if isinstance(inner, GraphedCallable) and inner is not self:
                     stack.enter_context(inner.disabled())
             stack.enter_context(transformers.as_if_capturing())
             result, mismatch = auditor.watch(self._eager(Cause.AUDIT_CALL, region, args, kwargs))
