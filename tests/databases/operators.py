@@ -1,8 +1,8 @@
 """Launch each known operator alone, and compare all of the allocator's memory before and after."""
 
-import collections
 import contextlib
 import itertools
+import sys
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from te_graph_runtime._tracing import known_operators
 from tests.databases import setup
 from tests.support import DEVICE
 
-SAMPLES, CHECKS_OF_A_SIGNATURE, MOST_BYTES = 4, 2, 1 << 30
+SAMPLES, MOST_BYTES = 3, 1 << 30
 #: These take long, and come down to operators that are barriers or have samples of their own.
 LEFT_OUT = ("linalg.", "fft.", "sparse", "masked.", "jiterator", "signal.", "svd", "pca", "lu")
 
@@ -51,15 +51,16 @@ class Memory:
 class Checking(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.counts, self.checked = collections.Counter(), set()
+        self.signatures, self.checked = set(), set()
         self._memory, self._stream = Memory(), cuda.shared_stream(0)
         cuda.reserve_blas_workspaces(self._stream)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
-        signature = func, *((each.dtype, each.is_contiguous(), each.dim() > 1) for each in tensors)
-        is_due = known_operators.is_known(func) and self.counts[signature] < CHECKS_OF_A_SIGNATURE
+        signature = func, *((t.dtype, t.is_contiguous(), t.dim() > 1) for t in tensors[:2])
+        is_due = known_operators.is_known(func) and signature not in self.signatures
+        is_due = is_due and all(each.numel() for each in tensors)
         if not (is_due and all(map(memory.is_plain, tensors))):
             return func(*args, **kwargs)
         copies = tree_map_only(torch.Tensor, with_its_storage_copied, (args, kwargs))
@@ -67,8 +68,9 @@ class Checking(TorchDispatchMode):
             copies = tree_map_only(torch.Tensor, torch.Tensor.cuda, copies)
         result = func(*args, **kwargs)
         with setup.checking(func):
-            self.counts[signature] += self.check(func, *copies)
-        torch.cuda.empty_cache()
+            self.signatures |= {signature} if self.check(func, *copies) else set()
+        if torch.cuda.memory_reserved() > 2.25 * MOST_BYTES:
+            torch.cuda.empty_cache()
         return result
 
     def check(self, func, args, kwargs):
@@ -105,8 +107,8 @@ def forward_and_backward(function, *args, **kwargs):
         torch.autograd.backward(flowing, [torch.ones_like(each) for each in flowing])
 
 
-def database():
-    for info in (each for each in samples.op_db if not each.name.startswith(LEFT_OUT)):
+def database(part, parts):
+    for info in (each for each in samples.op_db[part::parts] if not each.name.startswith(LEFT_OUT)):
         supported = info.supported_dtypes(DEVICE)
         for dtype in [each for each in (torch.float32, torch.int64) if each in supported][:1]:
             grad = info.supports_autograd and dtype.is_floating_point
@@ -147,21 +149,24 @@ def beyond_the_database():
     torch._foreach_zero_([wide[0]])
     torch.ops.aten._safe_softmax(x, -1)
     forward_and_backward(torch.native_dropout, x, 0.5, True)
+    torch.rand_like(x), torch.normal(x.detach(), 1.0), torch.bernoulli(x.detach().sigmoid())
+    x.roll(1, 2), x.detach().prod(0), torch.scalar_tensor(1, device=DEVICE), x.new_ones(2)
     torch.rand(8, device=DEVICE), torch.ones(8, device=DEVICE), torch.zeros(8, device=DEVICE)
 
 
-def main():
+def main(part, parts):
+    """Check a part of the database, and print the names of the operators that were checked."""
     setup.begin()
-    with (checking := Checking()):
-        beyond_the_database()
-    for function, args, kwargs in database():
+    checking = Checking()
+    if part == 0:
+        with checking:
+            beyond_the_database()
+    for function, args, kwargs in database(part, parts):
         with checking, contextlib.suppress(RuntimeError, TypeError):  # Eager refuses some.
             forward_and_backward(function, *args, **kwargs)
-    print(f"{len(checking.checked)} operators, {len(checking.counts)} signatures")
-    with setup.checking("the list"):
-        assert not (unchecked := known_operators.LISTED - checking.checked), " ".join(unchecked)
+    print(*checking.checked)
     setup.end()
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

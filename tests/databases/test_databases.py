@@ -3,18 +3,26 @@
 Importing them freezes torch's global flags, so each runs in a process of its own.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from te_graph_runtime._tracing import known_operators
 from tests.support import ROOT, python
+
+PARTS = 4
 
 
 def run(name, *arguments):
-    print(python("-m", f"tests.databases.{name}", *arguments, path=[ROOT]).stdout)
+    print(output := python("-m", f"tests.databases.{name}", *arguments, path=[ROOT]).stdout)
+    return output
 
 
 @pytest.mark.gpu
 def test_no_known_operator_writes_outside_its_footprint():
-    run("operators")
+    with ThreadPoolExecutor(PARTS) as pool:
+        outputs = pool.map(lambda part: run("operators", part, PARTS), range(PARTS))
+    assert not known_operators.LISTED.difference(*map(str.split, outputs))
 
 
 @pytest.mark.gpu

@@ -35,7 +35,14 @@ class Hungry(nn.Module):
 
 
 def graphed(entry, model, sample, **options):
-    step = plain_step(model, optim.SGD(model.parameters(), 0.01))
+    def step(x):
+        loss = (model(x) - x).square().mean()
+        optimizer.zero_grad()  # The last gradients live through the forward.
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    optimizer = optim.SGD(model.parameters(), 0.01)
     if entry == "step":
         return (step := graph_step(step, **options)), step
     if entry == "layers":
@@ -151,7 +158,7 @@ def update(model, optimizer, x):
 
 
 @pytest.mark.parametrize("entry", ["one step", "step", "model", "layers"])
-def test_a_sweep_keeps_no_earlier_model(entry):
+def test_a_sweep_keeps_no_earlier_model(entry, monkeypatch):
     def trial():
         optimizer = optim.Adam((model := mlp()).parameters())
         if entry == "one step":
@@ -164,10 +171,13 @@ def test_a_sweep_keeps_no_earlier_model(entry):
         assert handle.stats.replays
         return model[0].weight
 
+    gc.collect()
+    monkeypatch.setattr(memory_pressure, "_collections", memory_pressure._Collections())
+    monkeypatch.setattr(memory_pressure, "_holders", weakref.WeakSet())
     shared, alive = graph_step(update), weakref.WeakValueDictionary()
     optim.Adam(mlp().parameters())  # The first one imports a lot, which leaves cycles.
     with without_automatic_collections():
-        for number in range(5):
+        for number in range(14 if entry == "one step" else 4):  # It cannot afford 14 captures.
             alive[number] = trial()
             assert len(alive) <= 2
     gc.collect()

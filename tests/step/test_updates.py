@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+from te_graph_runtime._step import cohorts, formula
 from tests.steps import PARTS, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
@@ -219,3 +220,33 @@ def test_complex_parameters(name):
         return losses(step), state_of(model, optimizer)
 
     compared(program, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Adamax", "AdamW", "RAdam", "RMSprop", "SGD"])
+@pytest.mark.parametrize("foreach", [False, True])
+def test_the_optimizers_python_soon_stops_running(name, foreach, monkeypatch):
+    def program(wrap):
+        optimizer = getattr(optim, name)((model := mlp()).parameters(), 0.01, foreach=foreach)
+        scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 60)
+        step = wrap(plain_step(model, optimizer, scheduler))
+        history = losses(step, 42)
+        probes.clear()
+        return history + losses(step, 12), state_of(model, optimizer)
+
+    probes, probe = [], cohorts.Cohort._probe
+    monkeypatch.setattr(cohorts.Cohort, "_probe", lambda *args: probes.append(0) or probe(*args))
+    assert compared(program, tolerance=0).stats.replays > 40 and not probes
+
+
+def test_a_formula_follows_branches_and_refuses_what_it_cannot_follow():
+    tape = formula.Tape([2.0, 3.0])
+    x, y = tape.inputs
+    rule = tape.formula([float(-(1 - x**y) / 4 if x < y else x), 0.5])
+    assert rule(1.5, 2.0) == [-(1 - 1.5**2.0) / 4, 0.5] and rule(3.0, 2.0) is None
+    assert round(x) == 2 and tape.formula([]) is None
+
+
+def test_a_formula_does_not_mistake_a_vanished_power_for_a_constant():
+    tape = formula.Tape([0.5])
+    rule = tape.formula([float(1 - tape.inputs[0] ** 2000)])
+    assert rule(0.6) == [1.0] and rule(0.999) is None

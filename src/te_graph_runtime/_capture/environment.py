@@ -26,13 +26,14 @@ def without_collections() -> Iterator[None]:
 @contextlib.contextmanager
 def capture_environment(device: int | None, records_grad: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # That also keeps each backward on this thread, which saves a third of the time.
         stack.enter_context(threads.exclusively())
         stack.enter_context(without_collections())
         stack.enter_context(torch.cuda.device(device))
         stack.enter_context(cuda.sparing_graphs())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(records_grad))
+        # Autograd's thread would add a third to the time. The mode above has turned it on.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # Its checks wait for the GPU.
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(transformers.as_if_capturing())

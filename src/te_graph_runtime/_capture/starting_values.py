@@ -16,7 +16,11 @@ from .._graphs.generator_roles import tracked_generators
 from .findings import WarmupFindings
 from .plan import CapturePlan
 
-_CHOOSING = re.compile("attention|lstm|gru|rnn")
+#: By words in the names of the torch functions whose kernels they choose.
+_SWITCHES = {
+    "lstm|gru|rnn": (torch_private.is_cudnn_enabled, "cuDNN"),
+    "attention": (torch_private.is_flash_enabled, "flash attention"),
+}
 
 
 class StartingValues:
@@ -57,11 +61,14 @@ class StartingValues:
         )
         generators += (g for r, g in tracked_generators().items() if r in findings.generator_roles)
         saved = set(map(id, findings.saved_tensors))
+        names = " ".join(each.name for each in findings.operators)
+        switches = (each for words, each in _SWITCHES.items() if re.search(words, names))
         return EagerRoute(
             forward=findings.module.forward,
             call=self._plan.call,
             takes_first_microbatch=Parameters(findings.module.forward).takes_first_microbatch,
-            chooses_kernels=any(_CHOOSING.search(each.name) for each in findings.operators),
+            kernel_choices=torch_private.kernel_choices(),
+            switch=next((each for each in switches if each[0]()), None),
             modes={
                 module: module.training for module in (*findings.module.modules(), *usage.reads)
             },

@@ -83,20 +83,6 @@ def backend_switches() -> dict[str, Any]:
     }
 
 
-def kernel_choices() -> tuple[bool, ...]:
-    """Return which implementations attention and recurrent layers may use."""
-    return tuple(get() for get, _ in torch_private.KERNEL_CHOICES)
-
-
-@contextlib.contextmanager
-def choosing_kernels(choices: Sequence[bool]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for (get, set_), choice in zip(torch_private.KERNEL_CHOICES, choices, strict=False):
-            stack.callback(set_, get())
-            set_(choice)
-        yield
-
-
 def allocator_backend() -> str:
     return torch.cuda.get_allocator_backend() if torch.cuda.is_available() else "native"
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
-_in_functorch, _in_jit_trace = _C._are_functorch_transforms_active, _C._is_tracing
+in_functorch, _in_jit_trace = _C._are_functorch_transforms_active, _C._is_tracing
 
 #: Inside this context, no ``__torch_function__`` runs.
 without_torch_function = _C.DisableTorchFunction
@@ -121,17 +121,17 @@ def generator_id(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
-_is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 
 
 def is_transformed() -> bool:
     """Say whether torch.func, forward-mode AD or torch.jit.trace must see each operator."""
-    return _in_functorch() or forward_ad._current_level >= 0 or _in_jit_trace()  # type: ignore[no-any-return]
+    return in_functorch() or forward_ad._current_level >= 0 or _in_jit_trace()  # type: ignore[no-any-return]
 
 
 def are_batched(grads: Iterable[Any]) -> bool:
     """Say whether a backward runs under ``vmap``, or has ``is_grads_batched=True``."""
-    return _in_functorch() or any(g is not None and _is_legacy_batched(g) for g in grads)
+    return in_functorch() or any(g is not None and is_legacy_batched(g) for g in grads)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from ..errors import PACKAGE
 
 _C: Any = torch._C
+_engine: Any = vars(torch.autograd.Variable)["_execution_engine"]
 
 bump_versions: Callable[[tuple[Tensor, ...]], None] = _C._increment_version
 foreach_add: Any = torch._foreach_add_
@@ -45,7 +46,7 @@ DDP_INNER_FORWARD = "_run_ddp_forward"
 backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 #: False under ``torch.autograd.grad`` and ``backward(inputs=...)``.
-accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+accumulates_everywhere: Callable[[], bool] = _engine.is_checkpoint_valid
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
@@ -70,8 +71,16 @@ _own_hook_ids = itertools.count(-1000, -1000)
 _profiler: Any = torch.autograd.profiler
 
 
-def is_profiling() -> bool:
-    return getattr(_profiler, "_is_profiler_enabled", False)
+#: Every replay calls these three, and a partial is quicker than a function.
+is_profiling: Callable[[], bool] = functools.partial(
+    getattr, _profiler, "_is_profiler_enabled", False
+)
+#: Counts every hook of any kind that was ever registered, to skip looking for new ones.
+hooks_registered: Callable[[], int] = functools.partial(getattr, RemovableHandle, "next_id")
+#: Returns the DDP module whose forward is running.
+running_ddp: Callable[[], nn.parallel.DistributedDataParallel | None] = functools.partial(
+    getattr, nn.parallel.DistributedDataParallel, "_active_ddp_module"
+)
 
 
 def demangle(name: str) -> str:
@@ -84,11 +93,6 @@ _forward_ad_enabled = _C._is_fwd_grad_enabled
 def in_function_forward() -> bool:
     """Say whether the forward of an autograd function, a reentrant checkpoint's say, is running."""
     return not (_forward_ad_enabled() or torch.is_inference_mode_enabled())
-
-
-def hooks_registered() -> int:
-    """Count every hook of any kind that was ever registered, to skip looking for new ones."""
-    return RemovableHandle.next_id
 
 
 @contextlib.contextmanager
@@ -236,11 +240,6 @@ def direct_node_type(function: type[torch.autograd.Function]) -> type:
     return node  # type: ignore[no-any-return]
 
 
-def running_ddp() -> nn.parallel.DistributedDataParallel | None:
-    """Return the DDP module whose forward is running."""
-    return nn.parallel.DistributedDataParallel._active_ddp_module
-
-
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     return bool(vars(module).get("_is_fsdp_managed_module"))
 
@@ -362,11 +361,22 @@ def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
     return super(torch.cuda.CUDAGraph, graph).replay
 
 
-#: For each, the function that says whether it is enabled, and the one that sets that.
-KERNEL_CHOICES = [
-    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-    (torch._C._get_cudnn_sdp_enabled, torch._C._set_sdp_use_cudnn),
-    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
-    (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
-    (torch._C._get_mem_efficient_sdp_enabled, torch._C._set_sdp_use_mem_efficient),
-]
+#: The implementations that recurrent layers and attention may use.
+_KERNELS = {"cudnn_enabled": "cudnn_enabled"} | {
+    f"{name}_sdp_enabled": f"sdp_use_{name}" for name in ("cudnn", "flash", "math", "mem_efficient")
+}
+is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
+is_flash_enabled: Callable[[], bool] = _C._get_flash_sdp_enabled
+
+
+def kernel_choices() -> tuple[bool, ...]:
+    return tuple(getattr(_C, f"_get_{name}")() for name in _KERNELS)
+
+
+@contextlib.contextmanager
+def choosing_kernels(choices: Sequence[bool]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for (getter, setter), choice in zip(_KERNELS.items(), choices, strict=True):
+            stack.callback(set_ := getattr(_C, f"_set_{setter}"), getattr(_C, f"_get_{getter}")())
+            set_(choice)
+        yield

@@ -28,6 +28,7 @@ from .eager_calls import EagerCalls
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _is_grad_enabled = torch.is_grad_enabled
+_saved_tensor_hooks, _backward_id = torch_private.saved_tensor_hooks, torch_private.backward_id
 _acquire, _release = threads.lock.acquire, threads.lock.release
 _RECOMPUTING = "A checkpoint's recomputation must take the same route as its forward"
 _CHANGED = Mismatch(Cause.MODE, "it was reset, or its mode changed, after the forward")
@@ -122,7 +123,8 @@ class GraphedCallable(GraphedForward):
     def _dispatch(self, args: Sequence[Any], kwargs: dict[str, Any], has_turn: bool) -> Any:
         """Return the result of a replay, or an `Unlocked` eager call. See Note [Threads]."""
         grad = _is_grad_enabled()
-        region = checkpoint.current(self) if grad else None
+        may_be_checkpointed = grad and (_saved_tensor_hooks(False) or _backward_id() != -1)
+        region = checkpoint.current(self) if may_be_checkpointed else None
         # The default stream, which is 0, is never captured.
         stream = cuda.raw_stream(self.replays[0].device) if self.replays else 0
         selection: Selection | Mismatch | None
@@ -186,6 +188,10 @@ class GraphedCallable(GraphedForward):
             yield
         finally:
             self._disabling.pop()
+
+    def _end_loans(self) -> None:
+        for replay in self.replays:
+            replay.record.forward.pool.loans.end()
 
     def _give_back(self) -> None:
         """Free the graphs for want of memory. The next call says so."""

@@ -41,6 +41,9 @@ class Holder(Protocol):
 
     stats: Stats
 
+    def _end_loans(self) -> None:
+        """Copy out what callers hold of the pools, which must come before those can go."""
+
     def _give_back(self) -> None:
         """Free all graphs for which eager calls can stand in."""
 
@@ -115,6 +118,9 @@ def run_eagerly(
         if known.held > LARGE_SHARE * free:
             give_back()
         return run()
+    with threads.locked():  # There may be no room for that later.
+        for holder in list(_holders):
+            holder._end_loans()
     known.least_allocated = min(known.least_allocated, cuda.allocated_bytes())
     with _Retrying():
         result = run()

@@ -7,7 +7,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class ObservedCall:
     rng_state: torch.Generator | None
     #: Attributes that were computed for the call and need a gradient, such as a hook's weight.
     computed: dict[AttributePath, Tensor]
+    kernel_choices: Sequence[bool] = field(default_factory=torch_private.kernel_choices)
 
     @property
     def key(self) -> Hashable:

@@ -13,7 +13,7 @@ from torch import nn
 from .._adapters import fsdp
 from .._adapters.huggingface import LayerAdapter
 from .._capture.plan import ParameterStaging
-from .._compat import cuda
+from .._compat import cuda, torch_private
 from .._core import arguments
 from .._core.fallbacks import FOR_RUNS, Policy
 from .._dispatch import attach
@@ -129,6 +129,7 @@ class _Collector(Frontend):
             if cuda.available() and (dtype or cuda.autocast_dtype()):
                 enabled = dtype is not None
                 stack.enter_context(torch.autocast(cuda.TYPE, dtype, enabled, cache_enabled=False))
+            stack.enter_context(torch_private.choosing_kernels(bucket[0].kernel_choices))
             if bucket[0].rng_state is not None:
                 stack.enter_context(cuda.drawing_from(bucket[0].rng_state))
             for module, call in zip(modules, bucket, strict=True):

@@ -18,8 +18,9 @@ class EagerRoute:
     forward: Callable[..., Any]
     call: Callable[..., Any]
     takes_first_microbatch: bool
-    #: Whether it has attention or a recurrent layer, of which only some kernels allow any backward.
-    chooses_kernels: bool
+    kernel_choices: Sequence[bool]
+    #: A switch that a caller turns off to get kernels with a second derivative, and its name.
+    switch: tuple[Callable[[], bool], str] | None
     #: The modules that it uses, each with its mode.
     modes: Mapping[nn.Module, bool]
     leaves: Sequence[Tensor]

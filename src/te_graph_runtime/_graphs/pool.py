@@ -87,8 +87,8 @@ class Pool:
             self._in_transit = None
         if not self.loans.latest < index <= self.loans.safe_until:
             self.loans.end(index)
-        if endangered := self.windows.endangered(index):
-            self.windows.overwrite(endangered, name)
+        if (windows := self.windows).opened and (endangered := windows.endangered(index)):
+            windows.overwrite(endangered, name)
 
     def switch_stream(self, device: int, raw_stream: int) -> None:
         """Order the current stream after those that last used the buffers or the workspaces."""

@@ -37,8 +37,10 @@ from typing import Protocol
 class PendingPass(Protocol):
     """A call whose data lies in the pool. Its window counts only for as long as it lives."""
 
-    name: str
     is_owed_a_pass: bool
+
+    @property
+    def name(self) -> str: ...
 
     def overwrite(self, name: str) -> None:
         """Take note that the graph of this name is about to replay."""

@@ -74,6 +74,8 @@ class ModuleGuard:
         self._empty = tuple(table for table in tables if not len(table))
         self._epoch = None
         self._trainable = index.trainable
+        #: If False, `has_frozen` would say so too whenever `mismatch` has just found nothing.
+        self.may_have_frozen = self.has_frozen() or not index.sees_freezing
 
     def has_frozen(self) -> bool:
         """Say whether a tensor that was trainable at capture no longer is."""

@@ -74,6 +74,7 @@ class QuickIndex:
         # The index must not keep alive what a weak guard watches.
         self._slow = [(g, None if t is g.tensor() else t) for g, t in tensors if not g.is_quick]
         self.trainable: list[Tensor] = [t for g, t in tensors if g.is_trainable and t is not None]
+        self.sees_freezing = all(guard.is_quick for guard, _ in tensors if guard.is_trainable)
         if not (self._slow or self._contents or self._others.all()):
             self.contents_hold = self._tensors_hold  # type: ignore[method-assign]
 

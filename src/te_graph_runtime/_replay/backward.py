@@ -42,6 +42,7 @@ class BackwardReplay:
         end = record.last_index if self.is_repeatable else self._graph.capture_index
         self._windows.declare(self._start, end)
         self.wgrad = WgradReplay(record, record.wgrad) if record.wgrad else None
+        self._ends_here = not (self.wgrad or self.is_repeatable or backward.fused)
         self.count = 0
 
     def expect(self, call: ReplayContext) -> None:
@@ -58,7 +59,8 @@ class BackwardReplay:
         self, call: ReplayContext, grads: Sequence[Tensor | None], needed: Sequence[bool]
     ) -> tuple[Tensor | None, ...]:
         record, backward, pool = self._record, self._backward, self._pool
-        self._check(call)
+        if self.wgrad or call.hooks_registered != torch_private.hooks_registered():
+            self._check(call)
         if (raw_stream := cuda.raw_stream(self._device)) != pool.raw_stream:
             pool.switch_stream(self._device, raw_stream)
         pool.prepare(self._graph.capture_index, record.name, backward.shared_grad)
@@ -84,7 +86,12 @@ class BackwardReplay:
         else:
             self._graph.launch()
         self.count += 1
-        self._settle(call)
+        call.has_received = False
+        if self._ends_here and not call.updates_scales:
+            call.is_owed_a_pass = False
+            self._windows.close(self._start)
+        else:
+            self._settle(call)
         if self._stored is not None:
             self._stored.assign(False)
 
@@ -160,7 +167,6 @@ class BackwardReplay:
         if call.updates_scales:
             assert record.quantization is not None
             record.quantization.update_backward_scales()
-        call.has_received = False
         if self.wgrad is not None or not self.is_repeatable:
             self._windows.close(self._start)
         if self.wgrad is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import megatron, modes, torch_private
+from .._compat import megatron, modes, tensor_versions, torch_private
 from .._core.threads import LONG_PATIENCE, lock
 from .._graphs.records import CapturedLayer
 from ..errors import Mismatch, ReplayError
@@ -37,7 +37,10 @@ class BackwardRoute:
         """`parameters` are the node's inputs after the call's tensors, unless it is direct."""
         self._name, self._parameters = record.name, parameters
         self._needs = record.without_eager_route
-        self.recomputer = Recomputer(record) if record.eager else None
+        self._saved, others = record.saved_tensors, record.eager.others if record.eager else ()
+        #: Gives those of the lasting tensors that the backward reads, and then of the others.
+        self.read_versions = tensor_versions.reader([*self._saved, *others])
+        self.recomputer = Recomputer(record, self.read_versions) if record.eager else None
         self._reach, self._check_libraries = record.reach, record.check_libraries
         self._quantization, self._fills_main_grad = (
             record.quantization,
@@ -46,8 +49,11 @@ class BackwardRoute:
         # Asking for the option has always been enough for a second backward.
         is_lenient = record.options.retains_graph and not record.has_learnt_to_retain
         self._sharing = {} if is_lenient else record.sharing
-        self._outputs = frozenset(i for i, flows in enumerate(record.differentiable) if flows)
-        self.frees_all = all(self._sharing.get(i) == self._outputs for i in self._outputs)
+        self.outputs = frozenset(i for i, flows in enumerate(record.differentiable) if flows)
+        self.frees_all = all(self._sharing.get(i) == self.outputs for i in self.outputs)
+        #: Whether the graph has one output, and nothing else to be checked before its backward.
+        self.is_plain = self.frees_all and len(record.outputs) == 1 and not record.check_libraries
+        self.in_a_row = self.recomputer.in_a_row if self.recomputer else {}
         self._in_vain = 0
         #: Whether a call has had a second backward, which a capture that retains could replay.
         self.has_gone_twice = False
@@ -56,22 +62,22 @@ class BackwardRoute:
         if call.is_checkpointed:
             node.saved_tensors  # noqa: B018  If it has one, this has the checkpoint recompute.
         given = self._given(call, grads) if call.freed or not self.frees_all else None
-        if list(map(torch_private.version_of, call.saved)) != call.versions:
-            self._refuse_changes(call, grads)
+        if changed := self.changed(call):
+            self._refuse_changes(call, grads, changed)
         keeps_graph, backward = torch_private.backward_keeps_graph(), call.handle.backward
         is_held = lock.acquire(True, LONG_PATIENCE)
         try:
             reason = _BATCHED if modes.are_batched(grads) else self._obstacle(call)
             if not keeps_graph:
-                call.freed = self._outputs if given is None else self._freed_by(call, given)
-            is_last = call.freed == self._outputs
+                call.freed = self.outputs if given is None else self._freed_by(call, given)
+            is_last = call.freed == self.outputs
             if not is_last and self.recomputer is not None:
                 self._expect_another(call, self.recomputer, reason)
             if reason is None:
                 assert backward is not None
                 results = backward.run(call, grads, node.needs_input_grad)
                 call.has_replayed = True
-                if self.recomputer is not None and self.recomputer.in_a_row:
+                if self.recomputer is not None and self.in_a_row:
                     self.recomputer.note_replay(call)
             else:
                 results = self._recompute(node, call, grads, reason, not is_last)
@@ -84,11 +90,17 @@ class BackwardRoute:
             call.forget()
         return results
 
+    def changed(self, call: ReplayContext) -> list[Tensor]:
+        """Return what the call's backward reads that has a new version."""
+        lasting = zip(self._saved, call.lasting_versions, self.read_versions(), strict=False)
+        own = zip(call.saved, call.versions, map(torch_private.version_of, call.saved), strict=True)
+        return [tensor for tensor, was, now in (*lasting, *own) if was != now]
+
     def note_dead(self, call: ReplayContext, index: int) -> None:
         """No backward can reach this output any more."""
-        if index in self._outputs:
+        if index in self.outputs:
             call.freed |= {index}
-            if call.freed == self._outputs and call.has_replayed | call.has_recomputed:
+            if call.freed == self.outputs and call.has_replayed | call.has_recomputed:
                 call.forget()
 
     def passed_back(
@@ -144,10 +156,8 @@ class BackwardRoute:
             if call.weights is None and self._in_vain <= IN_VAIN and recomputer.can_repeat(call):
                 recomputer.graph_of(call, False)
 
-    def _refuse_changes(self, call: ReplayContext, grads: Grads) -> None:
+    def _refuse_changes(self, call: ReplayContext, grads: Grads, changed: list[Tensor]) -> None:
         """Raise as eager would, if this backward reads one of the tensors that have changed."""
-        versions = zip(call.saved, call.versions, strict=True)
-        changed = [t for t, version in versions if torch_private.version_of(t) != version]
         reached = [each for each, g in zip(self._reach, grads, strict=False) if g is not None]
         unreached = frozenset().union(*self._reach).difference(*reached)
         # The graph reads its own copy of an input, which eager may not have needed for less work.

@@ -48,6 +48,7 @@ class CallGuard:
 
     def __init__(self, record: CapturedLayer, recomputer: Recomputer | None) -> None:
         self._record, self._recomputer = record, recomputer
+        self._switch = record.eager.switch if record.eager else None
         self._paused = recomputer.paused if recomputer else {}
         self._signature, self._module_guard = record.signature, record.module_guard
         self._autocast, self._quantization = record.autocast, record.quantization
@@ -119,11 +120,14 @@ class CallGuard:
             tensors = found
         if mismatch := self._module_guard.mismatch():
             return mismatch
+        if self._switch is not None and grad and not self._switch[0]():
+            return Mismatch(Cause.ATTRIBUTE, f"{self._switch[1]} was on at capture, but is off")
         if self._paused and grad and torch_private.backward_id() == -1:
             if mismatch := self._recomputer.avoided(tensors):  # type: ignore[union-attr]
                 return mismatch
         if self._asks_frozen:
-            self.has_frozen = self._module_guard.has_frozen()
+            guard = self._module_guard
+            self.has_frozen = guard.may_have_frozen and guard.has_frozen()
             if self.has_frozen and not self._may_freeze:
                 return _FROZEN
         return tensors

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._compat import torch_private
-
 if TYPE_CHECKING:
     from .backward import BackwardReplay
     from .backward_route import BackwardRoute
     from .inner_outputs import InnerOutputs
     from .kept_weights import KeptWeights
+
+_NOTHING: Mapping[Any, Any] = {}
+_NO_OUTPUTS = frozenset[int]()
 
 
 class GraphState(enum.Enum):
@@ -40,50 +41,58 @@ class ReplayHandle:
 class ReplayContext:
     """One replayed forward. It lives as long as its autograd node, or while a wgrad is due."""
 
-    #: Whether a backward or wgrad has yet to read what this call left in the pool.
-    is_owed_a_pass = True
-    overwritten_by: str | None = None
-    #: The call that this one repeats for a checkpoint.
-    repeats: ReplayContext | None = None
-    is_recomputation = False
-    #: Whether the parameters whose gradients we write are left out of the node's inputs.
-    is_direct = False
-    is_checkpointed = False
-    updates_scales = False
-    #: Whether a later graph has already written into this one's gradient buffers.
-    has_received = False
-    rng_position = (0, 0)
-    #: What the backward reads that the caller can change, and the versions that it had.
-    saved: Sequence[Tensor] = ()
-    versions: list[int] = []  # noqa: RUF012  It is only ever replaced.
-    #: For inputs that are another replay's output: that call, and the output's index.
-    sources: Mapping[int, tuple[ReplayContext, int]] = {}
-    inner_outputs: InnerOutputs | None = None
-    #: How many hooks of any kind had been registered at the forward.
-    hooks_registered = -1
-    keywords: Mapping[str, Any] = {}
-    #: Whether a backward has gone through its graph or a recomputation, and the outputs for which
-    #: eager would allow no further one.
-    has_replayed = has_recomputed = False
-    freed: frozenset[int] = frozenset()
+    __slots__ = (
+        *("__weakref__", "_is_set_aside", "edges", "freed", "handle", "has_received"),
+        *("has_recomputed", "has_replayed", "hooks_registered", "inner_outputs", "is_checkpointed"),
+        *("is_direct", "is_owed_a_pass", "is_recomputation", "keywords", "lasting_versions"),
+        *("needed", "overwritten_by", "recomputed", "repeats", "rewinders", "rng_position"),
+        *("saved", "sources", "tensors", "updates_scales", "values", "versions", "weights"),
+    )
 
-    # See Note [Recomputation].
-    #: The node's inputs: the call's tensors, and the rest.
-    tensors: Sequence[Tensor] = ()
-    edges: Sequence[Tensor] = ()
-    #: What its tensors and then its state held before the replay: static tensors until `set_aside`.
-    values: Sequence[Tensor] = ()
-    _is_set_aside = False
-    #: Which of the node's inputs needed a gradient at the forward.
-    needed: Sequence[bool] = ()
-    other_versions: Sequence[int] = ()
-    weights: KeptWeights | None = None
-    kernel_choices: Sequence[bool] = ()
-    rewinders: Sequence[Callable[[], None]] = ()
-    recomputed: Mapping[bool, Any] = {}
+    def __init__(self, handle: ReplayHandle, tensors: Sequence[Tensor], hooks: int) -> None:
+        self.handle = handle
+        #: How many hooks of any kind had been registered at the forward.
+        self.hooks_registered = hooks
+        self.keywords: Mapping[str, Any] = _NOTHING
+        #: Whether a backward or wgrad has yet to read what this call left in the pool.
+        self.is_owed_a_pass = True
+        self.overwritten_by: str | None = None
+        #: The call that this one repeats for a checkpoint.
+        self.repeats: ReplayContext | None = None
+        self.is_recomputation = self.is_checkpointed = self.updates_scales = False
+        #: Whether the parameters whose gradients we write are left out of the node's inputs.
+        self.is_direct = False
+        #: Whether a later graph has already written into this one's gradient buffers.
+        self.has_received = False
+        self.rng_position = (0, 0)
+        #: The inputs and outputs that the backward reads, and the versions that they had.
+        self.saved: Sequence[Tensor] = ()
+        self.versions: Sequence[int] = ()
+        #: What `BackwardRoute.read_versions` gave at the forward.
+        self.lasting_versions: Sequence[int] = ()
+        #: For inputs that are another replay's output: that call, and the output's index.
+        self.sources: Mapping[int, tuple[ReplayContext, int]] = _NOTHING
+        self.inner_outputs: InnerOutputs | None = None
+        #: Whether a backward has gone through its graph or a recomputation, and the outputs for
+        #: which eager would allow no further one.
+        self.has_replayed = self.has_recomputed = False
+        self.freed = _NO_OUTPUTS
 
-    def __init__(self, handle: ReplayHandle) -> None:
-        self.handle, self.name = handle, handle.name
+        # See Note [Recomputation].
+        #: The node's inputs, which are the call's tensors and the rest, and which need a gradient.
+        self.tensors = tensors
+        self.edges: Sequence[Tensor] = ()
+        self.needed: Sequence[bool] = ()
+        #: What its tensors and its state held before the replay: static tensors until `set_aside`.
+        self.values: Sequence[Tensor] = ()
+        self._is_set_aside = False
+        self.weights: KeptWeights | None = None
+        self.rewinders: Sequence[Callable[[], None]] = ()
+        self.recomputed: Mapping[bool, Any] = _NOTHING
+
+    @property
+    def name(self) -> str:
+        return self.handle.name
 
     def overwrite(self, name: str) -> None:
         """Note that the graph `name` is about to replay over this call's data."""
@@ -105,8 +114,8 @@ class ReplayContext:
 
     def forget(self) -> None:
         """Let go of the caller's tensors, as eager does after the last backward."""
-        self.tensors = self.values = self.saved = ()
-        self.versions, self.recomputed, self.weights = [], {}, None
+        self.tensors = self.values = self.saved = self.versions = ()
+        self.recomputed, self.weights = _NOTHING, None
 
 
 class SteadyContext(ReplayContext):
@@ -116,11 +125,9 @@ class SteadyContext(ReplayContext):
     its backward, until reference counting frees its node, or until an optimizer has stepped.
     """
 
-    _is_owed = True
-
     @property
     def is_owed_a_pass(self) -> bool:
-        return self._is_owed and list(map(torch_private.version_of, self.saved)) == self.versions
+        return self._is_owed and not self.handle.route.changed(self)
 
     @is_owed_a_pass.setter
     def is_owed_a_pass(self, value: bool) -> None:

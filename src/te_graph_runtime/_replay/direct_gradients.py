@@ -53,7 +53,7 @@ class _Views:
         return self._references() == self._idle and is_unmarked and self._are_as_cut()
 
     def intact(self) -> list[Tensor]:
-        if not self._are_as_cut():
+        if not (self._are_in_place() and self._are_laid_out()):
             self._cut()
         return self.grads
 
@@ -132,11 +132,12 @@ class DirectGradients(HookWatch):
         """Say whether nothing that can be seen is waiting for these gradients in autograd."""
         # DDP's hooks are invisible from Python, and a recomputation runs outside its forward.
         self._seen_ddp = self._seen_ddp or torch_private.running_ddp() is not None
-        return not self._seen_ddp and self.sees_no_hooks()
+        is_known = self._registered == torch_private.hooks_registered()
+        return not self._seen_ddp and (is_known or self.sees_no_hooks())
 
     def accumulate(self, unused: Collection[int]) -> bool:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
-        current = list(map(_grad_of, self._parameters))
+        current = [*map(_grad_of, self._parameters)]
         was_added_to, self._was_added_to = self._was_added_to, True
         if self._attributes:
             epoch = dict_versions.epoch() if self._is_told else None
@@ -157,7 +158,7 @@ class DirectGradients(HookWatch):
             if self._lent and not was_added_to:
                 if home:
                     self._home.views = None
-                self._publish(self._lent.intact())
+                any(map(setattr, self._parameters, _GRADS, self._lent.intact()))
                 return True
             # If the last step accumulated, a loan would only end at the next microbatch.
             self._publish(self._copy_home() if self._has_home else self._packed.copy())
@@ -165,9 +166,9 @@ class DirectGradients(HookWatch):
 
     def reclaim(self) -> None:
         """End the loan, giving each parameter that still has a lent buffer a copy instead."""
-        current = list(map(_grad_of, self._parameters))
-        if not (self._lent and any(map(operator.is_not, current, _NONES))):
+        if not (self._lent and any(map(operator.is_not, map(_grad_of, self._parameters), _NONES))):
             return
+        current = list(map(_grad_of, self._parameters))
         with torch.inference_mode(False), torch.no_grad():
             if self._lent.is_exactly(current):
                 self._publish(self._copy_home())

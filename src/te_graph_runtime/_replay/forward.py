@@ -23,6 +23,8 @@ from .context import GraphState, NodeWatch, ReplayContext, ReplayHandle, SteadyC
 from .inner_outputs import InnerOutputs
 from .output_lender import OutputLender
 
+_version_of, _hooks_registered = torch_private.version_of, torch_private.hooks_registered
+
 
 class ForwardReplay:
     """Loads a call's tensors into the static inputs, launches the graph and returns its outputs."""
@@ -38,6 +40,7 @@ class ForwardReplay:
         self._edges = backward.parameters if backward else record.leaves or (self._anchor,)
         self.handle = ReplayHandle(record.name, state, backward, BackwardRoute(record, self._edges))
         self.recomputer = self.handle.route.recomputer
+        self._read_versions = self.handle.route.read_versions
         self.guard = CallGuard(record, self.recomputer)
         self._inputs, self._lender = record.inputs, OutputLender(record)
         self._stored = record.stored or None
@@ -112,9 +115,9 @@ class ForwardReplay:
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Region | None
     ) -> tuple[Tensor, ...]:
         context = SteadyContext if self._pool.has_collectives else ReplayContext
-        call, launch = context(self.handle), self._launch_in_node
-        call.keywords, call.tensors = kwargs and _replay_keywords(kwargs), tensors
-        call.hooks_registered = torch_private.hooks_registered()
+        call, launch = context(self.handle, tensors, _hooks_registered()), self._launch_in_node
+        if kwargs:
+            call.keywords = _replay_keywords(kwargs)
         if region is not None:
             region.note(self.handle, call)
             call.is_checkpointed = True
@@ -153,8 +156,8 @@ class ForwardReplay:
         record, backward = self.record, self.handle.backward
         if backward is not None and backward.recompute_rng is not None:
             call.rng_position = backward.recompute_rng.position()
-        if self.recomputer is not None:
-            self.recomputer.note_start(call, node.needs_input_grad)
+        if (recomputer := self.recomputer) is not None and recomputer.takes_notes:
+            recomputer.note_start(call)
         self.launch(call.tensors, kwargs, call)
         is_awaited = backward is not None and not call.is_checkpointed
         outputs, are_aliases = self._lender.hand_over(self._raw_stream or 0, is_awaited)
@@ -163,21 +166,22 @@ class ForwardReplay:
         if record.updates_state and call.is_checkpointed:
             node.save_for_backward(self._anchor)  # Eager's recomputation updates that again.
         if (pending := call.repeats if call.is_recomputation else call) is not None:
-            saved = record.saved_tensors
-            if record.saved_inputs and pending.tensors:
-                inputs = map(pending.tensors.__getitem__, record.saved_inputs)
-                saved = [*saved, *(tensor for tensor in inputs if not tensor.is_inference())]
+            saved = []
+            for index in record.saved_inputs if pending.tensors else ():
+                if not (tensor := pending.tensors[index]).is_inference():
+                    saved.append(tensor)
             if record.saved_outputs and are_aliases:
-                saved = [*saved, *map(self._lender.lent.__getitem__, record.saved_outputs)]
-            pending.saved, pending.versions = saved, list(map(torch_private.version_of, saved))
-            call.values = record.values_before
+                saved += map(self._lender.lent.__getitem__, record.saved_outputs)
+            pending.saved, pending.versions = saved, (*map(_version_of, saved),)
+            pending.lasting_versions = self._read_versions()
+            call.values, call.needed = record.values_before, node.needs_input_grad
             if backward is None:
                 call.set_aside()
             else:
                 if type(call) is SteadyContext and pending is call:
                     self._awaited, node.watch = call, NodeWatch(call)
                 backward.expect(pending)
-        if self.recomputer is None:
+        if recomputer is None:
             call.tensors = ()
         return outputs
 

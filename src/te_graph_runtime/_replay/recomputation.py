@@ -134,8 +134,9 @@ class Recomputed:
 class Recomputer:
     """Runs the forward of one entry again. It outlives the graphs. See Note [Recomputation]."""
 
-    def __init__(self, record: CapturedLayer) -> None:
+    def __init__(self, record: CapturedLayer, read_versions: Callable[[], Sequence[int]]) -> None:
         assert record.eager is not None
+        self._read_versions = read_versions
         self._name, self._module, self._eager = record.name, record.module, record.eager
         self._signature, self._guard = record.signature, record.module_guard
         self._autocast, self._device = record.autocast, record.device
@@ -148,18 +149,17 @@ class Recomputer:
         self.in_a_row: dict[Hashable, int] = {}
         self.paused: dict[Hashable, tuple[int, Mismatch]] = {}
         self._pause, self._careful_calls = FIRST_PAUSE, CAREFUL_AT_FIRST
+        #: Whether `note_start` has anything to do.
+        self.takes_notes = True
 
-    def note_start(self, call: ReplayContext, needed: Sequence[bool]) -> None:
+    def note_start(self, call: ReplayContext) -> None:
         """Before a replay, note what a recomputation would need and could not get later."""
-        call.other_versions = list(map(torch_private.version_of, self._eager.others))
-        call.needed = needed
+        eager = self._eager
         if self._careful_calls:
             self._careful_calls -= 1
-            call.weights = KeptWeights.of([*self._eager.saved, *self._eager.others])
-        if self._eager.chooses_kernels:
-            call.kernel_choices = cuda.kernel_choices()
-        if self._eager.generators:
-            call.rewinders = list(map(generators.rewinder, self._eager.generators))
+            call.weights = KeptWeights.of([*eager.saved, *eager.others])
+        call.rewinders = list(map(generators.rewinder, eager.generators))
+        self.takes_notes = bool(self._careful_calls or eager.generators)
 
     def keep_weights(self, call: ReplayContext) -> None:
         """The call will probably be recomputed."""
@@ -184,6 +184,7 @@ class Recomputer:
                 self.paused[kind], self._pause = (self._pause, reason), 2 * self._pause
         if not call.has_recomputed:
             call.has_recomputed, self._careful_calls = True, CAREFUL_AFTERWARDS
+            self.takes_notes = True
             self.on_use(reason)
 
     def graph_of(self, call: ReplayContext, is_connected: bool) -> Recomputed:
@@ -210,9 +211,7 @@ class Recomputer:
             yield
 
     def _is_unchanged(self, call: ReplayContext) -> bool:
-        watched = self._eager.saved, self._eager.others
-        now = [torch_private.version_of(tensor) for tensors in watched for tensor in tensors]
-        return now == [*call.versions[: len(self._eager.saved)], *call.other_versions]
+        return self._read_versions() == call.lasting_versions
 
     def can_repeat(self, call: ReplayContext) -> bool:
         with self.environment(), self._guard.snapshot.as_captured():
@@ -256,7 +255,7 @@ class Recomputer:
             stack.enter_context(patched(module, "forward", eager.forward))
             autocast = self._autocast
             stack.enter_context(torch.autocast(cuda.TYPE, autocast, bool(autocast), False))
-            stack.enter_context(cuda.choosing_kernels(call.kernel_choices))
+            stack.enter_context(torch_private.choosing_kernels(eager.kernel_choices))
             states = list(map(AttributeState, eager.modes))
             try:
                 result = eager.call(module, *args, **kwargs)

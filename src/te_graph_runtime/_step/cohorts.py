@@ -2,7 +2,8 @@
 
 The optimizer's own code is captured as it is, on a twin, so a replay launches eager's kernels.
 Before each replay that code runs again for one of the parameters, with its launches skipped. That
-gives this step's numbers, such as Adam's bias correction. See Note [Kernel scalars].
+gives this step's numbers, such as Adam's bias correction, unless an `UpdateFormula` has learnt to
+give them sooner. See Note [Kernel scalars].
 """
 
 from __future__ import annotations
@@ -20,50 +21,27 @@ from .._compat import cuda, kernel_scalars, modes, torch_private
 from .._core import memory, trees
 from .._core.attributes import MISSING
 from ..errors import CaptureError
+from .group_settings import (
+    Group,
+    changed_settings,
+    host_state,
+    is_on_the_device,
+    is_on_the_host,
+    settings_of,
+)
+from .update_formula import UpdateFormula, numbers_of, shape_of
 from .update_trace import Launch, UpdateTrace, with_scalars
 
-Group = dict[str, Any]
 #: The operators whose kernels get their scalars as parameters, and are the same for any value.
 _TAKES_SCALARS = re.compile(
     r"aten::((_foreach_)?(add|sub|mul|div|addcmul|addcdiv|lerp)_?|_fused_\w+)"
 )
+#: The plans between two checks of a formula double, up to this number.
+LONGEST_INTERVAL = 4096
 
 
 class StateCreated(CaptureError):
     """The optimizer makes state for a parameter, which one more eager step settles."""
-
-
-def settings_of(group: Group) -> Group:
-    """Return a group's settings as they are now, with copies of those that can change in place."""
-
-    def copied(value: Any) -> Any:
-        if type(value) is tuple and all(type(item) is float for item in value):
-            return value
-        return value.clone() if is_on_the_host(value, group) else NotImplemented
-
-    return {k: trees.replaced(v, copied) for k, v in group.items() if k != "params"}
-
-
-def changed_settings(settings: Group, group: Group) -> list[str]:
-    return [name for name, was in settings.items() if not _is_equal(was, group.get(name), group)]
-
-
-def _is_equal(was: Any, now: Any, group: Group) -> bool:
-    if isinstance(was, (tuple, list)) and isinstance(now, (tuple, list)):
-        return len(was) == len(now) and all(map(_is_equal, was, now, [group] * len(was)))
-    return was is now or (not is_on_the_device(was, group) and trees.is_equal(was, now))
-
-
-def is_on_the_host(value: Any, group: Group) -> bool:
-    return isinstance(value, Tensor) and cuda.is_host_scalar(value, group)
-
-
-def is_on_the_device(value: Any, group: Group) -> bool:
-    return isinstance(value, Tensor) and not cuda.is_host_scalar(value, group)
-
-
-def host_state(state: Mapping[str, Any], group: Group) -> dict[str, Tensor]:
-    return {name: value for name, value in state.items() if is_on_the_host(value, group)}
 
 
 def cohorts_in(optimizer: Any, group: Group) -> list[list[Tensor]]:
@@ -94,8 +72,14 @@ class Cohort:
         self._next = {name: value.clone() for name, value in first.items()}
         self._placeholders: dict[tuple[Hashable, int | str], float] = {}
         self._results: dict[Hashable, Any] = {}
+        #: By placeholder: the numbers of the last plan, and those that the graph has.
+        self._wanted: dict[float, float] = {}
         self._written: dict[float, float] = {}
+        self._fits = False
         self._scalars: kernel_scalars.KernelScalars | None = None
+        self._formula: UpdateFormula | None = None
+        #: The plans so far, and the number of the next at which a formula is made or checked.
+        self._plans, self._next_lesson = 0, 2
 
     def capture(self, at_start: Group, is_live: bool) -> None:
         """`at_start` are the step's first settings. Unless `is_live`, they are baked."""
@@ -119,7 +103,7 @@ class Cohort:
                 raise StateCreated("Its optimizer still creates state.")
         with modes.untraced():
             self._twin = self._twin_of_one(twin, states[self.parameters[0]])
-            self._expected = self._launches = self._probe()
+            self._expected = self._probe(self._settings | self._fixed)
         scalars = {launch.site: launch.scalars for launch in self._expected}
         if any(scalars.get(launch.site) != launch.scalars for launch in launches):
             raise CaptureError("It computes other numbers for each parameter.")
@@ -140,8 +124,14 @@ class Cohort:
             return self._fits
         if not self._start():
             return False
+        self._plans += 1
+        if self._plans < self._next_lesson and self._follow_the_formula(group):
+            return True
         self._settings = settings_of(group)
-        self._launches = self._probe()
+        if self._plans >= self._next_lesson:
+            self._next_lesson = min(2 * self._plans, self._plans + LONGEST_INTERVAL)
+            self._learn_a_formula()
+        self._probe(self._settings | self._fixed)
         return self._fits
 
     def load(self) -> None:
@@ -163,9 +153,49 @@ class Cohort:
             self._next[name].copy_(self._earlier._next[name] if self._earlier else counts[0])
         return True
 
-    def _probe(self) -> list[Launch]:
+    def _learn_a_formula(self) -> None:
+        """Keep one if it gives this step's numbers. The only state on the host may be the count."""
+
+        def probe(settings: Mapping[str, Any], count: float | None) -> list[Launch]:
+            if count is not None:
+                self._next["step"].fill_(count)
+            return self._probe(settings)
+
+        self._formula = None
+        settings, count = self._settings | self._fixed, self._count()
+        tensors = trees.all_tensors(settings)
+        if self._next.keys() <= {"step"} and not any(is_on_the_host(t, settings) for t in tensors):
+            formula, real = UpdateFormula(probe, settings, count), probe(settings, count)
+            is_right = formula.numbers(settings, count) == numbers_of(real)
+            if self._fits and is_right and formula.shape == shape_of(real):
+                places = [(site, key) for site, key, value in formula.shape if value is float]
+                placeholders = map(self._placeholders.get, places)
+                self._outputs = list(zip(placeholders, numbers_of(real), strict=True))
+                self._formula = formula
+            self._start()
+
+    def _follow_the_formula(self, group: Group) -> bool:
+        count, settings = self._count(), group | self._fixed if self._fixed else group
+        if self._formula is None or (numbers := self._formula.numbers(settings, count)) is None:
+            return False
+        wanted = {}
+        for (placeholder, baked), number in zip(self._outputs, numbers, strict=True):
+            if placeholder is not None:
+                wanted[placeholder] = number
+            elif number != baked:
+                return False
+        if count is not None:
+            self._next["step"].fill_(count + 1)
+        self._wanted, self._fits = wanted, True
+        self._settings = {name: group[name] for name in self._settings}
+        return True
+
+    def _count(self) -> float | None:
+        return self._next["step"].item() if "step" in self._next else None
+
+    def _probe(self, settings: Mapping[str, Any]) -> list[Launch]:
         (own,) = self._twin.param_groups
-        own.update(self._settings, **self._fixed)
+        own.update(settings)
         try:
             launches = self._trace(self._twin, self._skip_launch)
         except _OtherPath:
@@ -175,7 +205,7 @@ class Cohort:
         return launches
 
     def _compare(self, launches: Sequence[Launch], expected: Sequence[Launch]) -> None:
-        self._wanted: dict[float, float] = {}
+        self._wanted = {}
         self._fits = len(launches) == len(expected)
         for (site, scalars), (known, baked) in zip(launches, expected, strict=False):
             self._fits &= site == known and scalars.keys() == baked.keys()

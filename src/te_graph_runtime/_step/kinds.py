@@ -102,8 +102,7 @@ class Kinds:
 
     def are_about_others(self, call: StepCall) -> bool:
         """Say whether other kinds have objects among their arguments, and the call has new ones."""
-        others = (kind for key, kind in self.by_key.items() if key != call.key)
-        known = {id(each) for kind in others for each in kind.objects}
+        known = {id(each) for kind in self.by_key.values() for each in kind.objects}
         return bool(known) and not known.issuperset(map(id, call.objects))
 
     def forget(self, dropped: Collection[int]) -> None:

@@ -18,7 +18,8 @@ from .._guards.module_snapshot import Snapshot
 from .._guards.tensor_guard import TensorGuard
 from ..errors import CaptureError, Cause, Mismatch
 from . import cohorts, host_calls
-from .cohorts import Cohort, Group
+from .cohorts import Cohort
+from .group_settings import Group, changed_settings, host_state, is_on_the_device, settings_of
 
 #: A setting is not worth a graph for each value if it changes twice within this many calls.
 SELDOM = 50
@@ -42,7 +43,7 @@ class OptimizerWatch:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.name = optimizer, type(optimizer).__name__
-        self._settings = list(map(cohorts.settings_of, optimizer.param_groups))
+        self._settings = list(map(settings_of, optimizer.param_groups))
         #: By the name of a setting, the call at which it last changed.
         self.changes: dict[str, int] = {}
         self._restless: set[str] = set()
@@ -55,11 +56,11 @@ class OptimizerWatch:
         """Note what has changed. The optimizer's ``step`` must be its own at this time."""
         self.is_stock = host_calls.is_stock(self.optimizer)
         pairs = zip(self._settings, self.optimizer.param_groups, strict=False)
-        for name in {name for pair in pairs for name in cohorts.changed_settings(*pair)}:
+        for name in {name for pair in pairs for name in changed_settings(*pair)}:
             if call - self.changes.get(name, -SELDOM) < SELDOM:
                 self._restless.add(name)
             self.changes[name] = call
-        self._settings = list(map(cohorts.settings_of, self.optimizer.param_groups))
+        self._settings = list(map(settings_of, self.optimizer.param_groups))
 
     def obstacle(self) -> str | None:
         """Say why the step cannot be captured, and what would allow it."""
@@ -72,7 +73,7 @@ class OptimizerWatch:
         if restless and self.misfits >= MOST_MISFITS:
             return f"its {restless} keeps changing, which takes other kernels each time"
         counts = (
-            cohorts.host_state(optimizer.state.get(parameter, {}), group)
+            host_state(optimizer.state.get(parameter, {}), group)
             for group in optimizer.param_groups
             for parameter in group["params"]
         )
@@ -88,11 +89,11 @@ def _obstacle_in(optimizer: Any, group: Group) -> str | None:
     if group.get("differentiable"):
         return "it is differentiable"
     states = (optimizer.state.get(parameter, {}) for parameter in group["params"])
-    counts = [count for state in states for count in cohorts.host_state(state, group).values()]
+    counts = [count for state in states for count in host_state(state, group).values()]
     if any(len(set(map(id, each))) < len(each) for each in (group["params"], counts)):
         return "it lists a parameter twice, or two share their state"
-    tensors = trees.all_tensors(cohorts.settings_of(group))
-    if not stays_on_the_device and any(cohorts.is_on_the_device(t, group) for t in tensors):
+    tensors = trees.all_tensors(settings_of(group))
+    if not stays_on_the_device and any(is_on_the_device(t, group) for t in tensors):
         return "it waits for the GPU to read a setting that is a tensor there"
     return None
 
@@ -103,7 +104,7 @@ class CapturedUpdate:
     def __init__(self, watch: OptimizerWatch) -> None:
         self._watch, self._optimizer = watch, watch.optimizer
         groups = self._optimizer.param_groups
-        self._at_start = list(map(cohorts.settings_of, groups))
+        self._at_start = list(map(settings_of, groups))
         self._cohorts: list[Cohort] = []
         self._unbound: list[Cohort] = []
         self._has_misfit = False
@@ -153,7 +154,7 @@ class CapturedUpdate:
             for parameter in group["params"]
             if id(parameter) in updated
             for tensor in (parameter, *state.get(parameter, {}).values())
-            if tensor is parameter or cohorts.is_on_the_device(tensor, group)
+            if tensor is parameter or is_on_the_device(tensor, group)
         ]
 
     def hooks_mismatch(self) -> Mismatch | None:

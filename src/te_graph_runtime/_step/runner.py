@@ -114,6 +114,9 @@ class StepRunner:
                 table.clear()
             self.units.reset()
 
+    def _end_loans(self) -> None:
+        self.kinds.gradients.recall()
+
     def _give_back(self) -> None:
         """Once may be chance, so then the graphs are captured again at once."""
         if any(self.kinds):
@@ -185,6 +188,9 @@ class StepRunner:
             return self._learn(kind, call, mismatch)
         if not (seen.recurs or (kind and kind.surveys and not kind.graphs)):
             return self._warm_up(call)
+        if kind is None and self.kinds.are_about_others(call):
+            gc.collect()  # Garbage that refers to the old ones would count as their user.
+            self.forget_the_dropped()
         kind = kind or self.kinds.of(call)
         if not self._recurrence.can_afford_a_capture(self._calls, self.stats.replays):
             if mismatch is None or mismatch.cause is Cause.ORDER:
@@ -243,9 +249,7 @@ class StepRunner:
         return result
 
     def _trace(self, call: StepCall) -> tuple[Any, StepSurvey]:
-        if has_new_objects := self.kinds.are_about_others(call):
-            gc.collect()  # Garbage that refers to the old ones would count as their user.
-        if has_new_objects or len(self._watches) > 1:
+        if len(self._watches) > 1:
             self.forget_the_dropped()
         survey = StepSurvey(self._function, self._watches)
         return self._run_eagerly(call, survey.trace), survey
