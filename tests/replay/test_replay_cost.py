@@ -38,6 +38,7 @@ class Wide(nn.Module):
 def kernels_of_a_step(size, **options):
     graphed, _ = pair(Wide(size), tuple(randn() for _ in range(size)), **options)
     inputs, gradient = [randn() for _ in range(size)], randn()
+    graphed(*inputs)  # The first call sets up what the others use.
     with Kernels() as kernels:
         output = graphed(*inputs)
         if options:

@@ -7,12 +7,27 @@ it runs on the stream on which it was created, and with None it waits for no oth
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from .._compat import cuda, node_hooks, torch_private
+from .._core.memory import is_plain
+
+
+class Reaching(torch.autograd.Function):
+    """Has the accumulators of some parameters run, with nothing to add. DDP hooks into those."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return torch.empty((), device=parameters[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class Accumulators:
@@ -20,6 +35,10 @@ class Accumulators:
 
     def __init__(self, nodes: Iterable[Any], device: int) -> None:
         self.nodes = [node for node in nodes if node is not None]
+        # Operators need the GIL to reach one that only Python holds. See `with_accumulators`.
+        leaves = [node.variable for node in self.nodes if torch_private.is_accumulator(node)]
+        with torch.enable_grad():
+            self._edges = leaves and torch_private.direct_apply(Reaching)(*leaves).grad_fn
         #: By their handles, the streams of those that anything may be waiting for.
         self.streams: dict[int, torch.cuda.Stream] = {}
         self._registered = -1
@@ -48,6 +67,17 @@ class Accumulators:
                 return True
             self._registered = registered
         return False
+
+
+def with_accumulators(leaves: Iterable[Tensor]) -> list[Tensor]:
+    """Return views that keep the leaves' accumulators alive, if there are other threads.
+
+    A Python function's ``apply`` locks each leaf while it holds the GIL. Another thread's operator
+    that is making the leaf's accumulator has that lock and wants the GIL, and both wait for ever.
+    """
+    if threading.active_count() == 1:
+        return []
+    return [leaf.view_as(leaf) for leaf in leaves if type(leaf) is nn.Parameter and is_plain(leaf)]
 
 
 def users_hooks(node: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -37,10 +37,11 @@ class BackwardRoute:
         """`parameters` are the node's inputs after the call's tensors, unless it is direct."""
         self._name, self._parameters = record.name, parameters
         self._needs = record.without_eager_route
-        self._saved, others = record.saved_tensors, record.eager.others if record.eager else ()
+        self._saved = record.saved_tensors
+        self._others = record.eager.others if record.eager else ()
         #: Gives those of the lasting tensors that the backward reads, and then of the others.
-        self.read_versions = tensor_versions.reader([*self._saved, *others])
-        self.recomputer = Recomputer(record, self.read_versions) if record.eager else None
+        self.read_versions: Callable[[], Sequence[int]] = self._read_the_first_versions
+        self.recomputer = Recomputer(record) if record.eager else None
         self._reach, self._check_libraries = record.reach, record.check_libraries
         self._quantization, self._fills_main_grad = (
             record.quantization,
@@ -113,6 +114,11 @@ class BackwardRoute:
             graph = recomputer.graph_of(call, torch.is_grad_enabled())
             with recomputer.undone():  # A checkpoint inside runs once more for this pass.
                 return graph.passed_back(index, grad, inner)
+
+    def _read_the_first_versions(self) -> Sequence[int]:
+        """While they are being captured, the parameters have the counters of their stand-ins."""
+        self.read_versions = tensor_versions.reader([*self._saved, *self._others])
+        return self.read_versions()
 
     def _spare_hooks(self, call: ReplayContext, results: Grads) -> None:
         tensors = zip(reversed((*call.tensors, *call.edges)), reversed(results), strict=False)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._compat import cuda, torch_private
 from .._core import memory
 from .._core.signature import EVENT, REPLAY_KEYWORDS, STREAM
-from .._graphs.accumulators import Accumulators
+from .._graphs.accumulators import Accumulators, with_accumulators
 from .._graphs.records import CapturedLayer
 from . import autograd_node
 from .backward import BackwardReplay
@@ -40,7 +40,7 @@ class ForwardReplay:
         self._edges = backward.parameters if backward else record.leaves or (self._anchor,)
         self.handle = ReplayHandle(record.name, state, backward, BackwardRoute(record, self._edges))
         self.recomputer = self.handle.route.recomputer
-        self._read_versions = self.handle.route.read_versions
+        self._route = self.handle.route
         self.guard = CallGuard(record, self.recomputer)
         self._inputs, self._lender = record.inputs, OutputLender(record)
         self._stored = record.stored or None
@@ -123,7 +123,7 @@ class ForwardReplay:
             call.is_checkpointed = True
         backward, edges = self.handle.backward, self._edges
         if backward is None:
-            call.edges = edges
+            call.edges, _views = edges, with_accumulators(edges)
             return autograd_node.apply(launch, call, kwargs, *tensors, *edges)
 
         routes = backward.routes
@@ -140,6 +140,7 @@ class ForwardReplay:
         if needs_anchor:
             edges = (*edges, self._anchor)
         call.sources, call.edges = sources, edges
+        _views = with_accumulators(edges) if edges and not routes.accumulators else []
         outputs = autograd_node.apply(launch, call, kwargs, *tensors, *edges)
         if not call.is_direct and edges and not routes.accumulators:
             for node in [output.grad_fn for output in outputs if output.grad_fn is not None][:1]:
@@ -173,7 +174,7 @@ class ForwardReplay:
             if record.saved_outputs and are_aliases:
                 saved += map(self._lender.lent.__getitem__, record.saved_outputs)
             pending.saved, pending.versions = saved, (*map(_version_of, saved),)
-            pending.lasting_versions = self._read_versions()
+            pending.lasting_versions = self._route.read_versions()
             call.values, call.needed = record.values_before, node.needs_input_grad
             if backward is None:
                 call.set_aside()

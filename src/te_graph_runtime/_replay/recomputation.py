@@ -134,9 +134,8 @@ class Recomputed:
 class Recomputer:
     """Runs the forward of one entry again. It outlives the graphs. See Note [Recomputation]."""
 
-    def __init__(self, record: CapturedLayer, read_versions: Callable[[], Sequence[int]]) -> None:
+    def __init__(self, record: CapturedLayer) -> None:
         assert record.eager is not None
-        self._read_versions = read_versions
         self._name, self._module, self._eager = record.name, record.module, record.eager
         self._signature, self._guard = record.signature, record.module_guard
         self._autocast, self._device = record.autocast, record.device
@@ -211,7 +210,7 @@ class Recomputer:
             yield
 
     def _is_unchanged(self, call: ReplayContext) -> bool:
-        return self._read_versions() == call.lasting_versions
+        return call.handle.route.read_versions() == call.lasting_versions
 
     def can_repeat(self, call: ReplayContext) -> bool:
         with self.environment(), self._guard.snapshot.as_captured():

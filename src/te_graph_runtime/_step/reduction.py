@@ -6,7 +6,6 @@ So every rank makes DDP's usual collectives in their usual order, whether it rep
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,22 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from .._compat import node_hooks, torch_private
 from .._core import threads
 from .._core.patching import patched
-from .._graphs.accumulators import Accumulators
+from .._graphs.accumulators import Accumulators, Reaching
 
 #: With more gradients than this, overlapping their reduction with the backward is worth more.
 MOST_BYTES = 256 << 20
-
-
-class _Reaching(torch.autograd.Function):
-    """Has the accumulators of some parameters run, with nothing to add. DDP hooks into those."""
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
-        return parameters[0].new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
 
 
 class Reduction:
@@ -63,7 +50,7 @@ class Reduction:
             self._output = self._ddp.forward(None)  # With `device_ids` it needs an argument.
 
     def _stand_in(self, _: None) -> Tensor | None:
-        return _Reaching.apply(*self._reached) if self._reached else None  # type: ignore[no-untyped-call]
+        return Reaching.apply(*self._reached) if self._reached else None  # type: ignore[no-untyped-call]
 
     def _wait_for_the_graph(self) -> None:
         """The reducer reads the gradients on the stream on which DDP was built."""
