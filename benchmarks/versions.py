@@ -46,6 +46,7 @@ def measure(title, packages, rounds):
         verdict(f"{title}: {entry}, new / old", timing.ratio(times["new"], times["old"]), LIMIT)
         error = abs(built["new"][2] / eager_loss - 1)
         verdict(f"{title}: {entry}, loss's distance from eager's", error, LOSS_LIMIT)
+        print(f"The old one's distance is {abs(built['old'][2] / eager_loss - 1):.3f}.")
         print(built["new"][1].stats, flush=True)
         for _, handle, _ in built.values():
             handle.reset()

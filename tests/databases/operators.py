@@ -60,7 +60,7 @@ class Checking(TorchDispatchMode):
         tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
         signature = func, *((t.dtype, t.is_contiguous(), t.dim() > 1) for t in tensors[:2])
         is_due = known_operators.is_known(func) and signature not in self.signatures
-        is_due = is_due and all(each.numel() for each in tensors)
+        is_due = is_due and all(each.numel() for each in tensors[:1])
         if not (is_due and all(map(memory.is_plain, tensors))):
             return func(*args, **kwargs)
         copies = tree_map_only(torch.Tensor, with_its_storage_copied, (args, kwargs))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import sys
 
 import torch
 from torch.testing._internal.common_optimizers import optim_db
@@ -37,10 +38,10 @@ def train(wrap, kind, settings, dtype):
     return step, [[step(randn(dtype=dtype)) for _ in range(9)], state_of(model, optimizer)]
 
 
-def main():
+def main(part, parts):
     setup.begin()
     tiers = collections.defaultdict(collections.Counter)
-    for info in (each for each in optim_db if not each.only_supports_sparse_grads):
+    for info in (each for each in optim_db[part::parts] if not each.only_supports_sparse_grads):
         kind, name = info.optim_cls, info.optim_cls.__name__
         ways = [{"foreach": False}] * ("foreach" in info.supported_impls)
         ways += [{each: True} for each in info.supported_impls if each != "differentiable"]
@@ -65,4 +66,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

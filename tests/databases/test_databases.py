@@ -26,8 +26,9 @@ def test_no_known_operator_writes_outside_its_footprint():
 
 
 @pytest.mark.gpu
-def test_every_optimizer_gives_eagers_bits():
-    run("optimizers")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_optimizer_gives_eagers_bits(part):
+    run("optimizers", part, PARTS)
 
 
 @pytest.mark.gpu

@@ -29,7 +29,7 @@ def reader(tensors: Sequence[Tensor]) -> Callable[[], tuple[int, ...]]:
                 read = functools.partial(pick, _all_memory())
                 vars(read)["owners"] = [each.detach() for each in tensors]
                 return read
-    return lambda: tuple(map(version_of, tensors))
+    return (lambda: tuple(map(version_of, tensors))) if tensors else tuple
 
 
 def _words(address: int) -> Sequence[int]:

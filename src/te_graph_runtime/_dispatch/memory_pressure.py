@@ -68,18 +68,19 @@ class _Collections:
     def __init__(self) -> None:
         #: Those of each holder, with its replays at the last collection.
         self.stats: list[tuple[Stats, int]] = []
-        self._pause = self._left_out = 0
+        #: How many in a row have freed no holder, and how many have been left out since.
+        self._in_vain = self._left_out = 0
 
     def collect_if_due(self) -> None:
         if all(stats.replays == replays for stats, replays in self.stats):
             return
-        if self._left_out < self._pause:
+        if self._left_out < 2**self._in_vain // 8:
             self._left_out += 1
             self.stats = [(stats, stats.replays) for stats, _ in self.stats]
             return
         gc.collect()
         is_in_vain = len(_holders) == len(self.stats)
-        self._pause, self._left_out = 2 * self._pause + 1 if is_in_vain else 0, 0
+        self._in_vain, self._left_out = self._in_vain + 1 if is_in_vain else 0, 0
         self.stats = [(each.stats, each.stats.replays) for each in list(_holders)]
 
 

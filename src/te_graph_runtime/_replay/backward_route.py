@@ -39,8 +39,9 @@ class BackwardRoute:
         self._needs = record.without_eager_route
         self._saved = record.saved_tensors
         self._others = record.eager.others if record.eager else ()
-        #: Gives those of the lasting tensors that the backward reads, and then of the others.
+        #: They give those of the lasting tensors that the backward reads, and of the others.
         self.read_versions: Callable[[], Sequence[int]] = self._read_the_first_versions
+        self.read_other_versions: Callable[[], Sequence[int]] = tuple
         self.recomputer = Recomputer(record) if record.eager else None
         self._reach, self._check_libraries = record.reach, record.check_libraries
         self._quantization, self._fills_main_grad = (
@@ -51,10 +52,12 @@ class BackwardRoute:
         is_lenient = record.options.retains_graph and not record.has_learnt_to_retain
         self._sharing = {} if is_lenient else record.sharing
         self.outputs = frozenset(i for i, flows in enumerate(record.differentiable) if flows)
-        self.frees_all = all(self._sharing.get(i) == self.outputs for i in self.outputs)
+        self._frees_all = all(self._sharing.get(i) == self.outputs for i in self.outputs)
         #: Whether the graph has one output, and nothing else to be checked before its backward.
-        self.is_plain = self.frees_all and len(record.outputs) == 1 and not record.check_libraries
+        self.is_plain = self._frees_all and len(record.outputs) == 1 and not record.check_libraries
         self.in_a_row = self.recomputer.in_a_row if self.recomputer else {}
+        #: Whether a backward has left some outputs to another, so that it pays to see them die.
+        self.watches_outputs = False
         self._in_vain = 0
         #: Whether a call has had a second backward, which a capture that retains could replay.
         self.has_gone_twice = False
@@ -62,7 +65,7 @@ class BackwardRoute:
     def run(self, node: Any, call: ReplayContext, grads: Grads) -> tuple[Tensor | None, ...]:
         if call.is_checkpointed:
             node.saved_tensors  # noqa: B018  If it has one, this has the checkpoint recompute.
-        given = self._given(call, grads) if call.freed or not self.frees_all else None
+        given = self._given(call, grads) if call.freed or not self._frees_all else None
         if changed := self.changed(call):
             self._refuse_changes(call, grads, changed)
         keeps_graph, backward = torch_private.backward_keeps_graph(), call.handle.backward
@@ -72,6 +75,7 @@ class BackwardRoute:
             if not keeps_graph:
                 call.freed = self.outputs if given is None else self._freed_by(call, given)
             is_last = call.freed == self.outputs
+            self.watches_outputs |= not (is_last or keeps_graph)
             if not is_last and self.recomputer is not None:
                 self._expect_another(call, self.recomputer, reason)
             if reason is None:
@@ -117,7 +121,8 @@ class BackwardRoute:
 
     def _read_the_first_versions(self) -> Sequence[int]:
         """While they are being captured, the parameters have the counters of their stand-ins."""
-        self.read_versions = tensor_versions.reader([*self._saved, *self._others])
+        self.read_versions = tensor_versions.reader(self._saved)
+        self.read_other_versions = tensor_versions.reader(self._others)
         return self.read_versions()
 
     def _spare_hooks(self, call: ReplayContext, results: Grads) -> None:

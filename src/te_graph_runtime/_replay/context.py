@@ -41,13 +41,12 @@ class ReplayHandle:
 class ReplayContext:
     """One replayed forward. It lives as long as its autograd node, or while a wgrad is due."""
 
-    __slots__ = (
-        *("__weakref__", "_is_set_aside", "edges", "freed", "handle", "has_received"),
-        *("has_recomputed", "has_replayed", "hooks_registered", "inner_outputs", "is_checkpointed"),
-        *("is_direct", "is_owed_a_pass", "is_recomputation", "keywords", "lasting_versions"),
-        *("needed", "overwritten_by", "recomputed", "repeats", "rewinders", "rng_position"),
-        *("saved", "sources", "tensors", "updates_scales", "values", "versions", "weights"),
-    )
+    __slots__ = """
+        __weakref__ _is_set_aside edges freed handle has_received has_recomputed has_replayed
+        hooks_registered inner_outputs is_checkpointed is_direct is_owed_a_pass is_recomputation
+        keywords lasting_versions needed other_versions overwritten_by recomputed repeats rewinders
+        rng_position saved sources tensors updates_scales values versions weights
+    """.split()
 
     def __init__(self, handle: ReplayHandle, tensors: Sequence[Tensor], hooks: int) -> None:
         self.handle = handle
@@ -68,8 +67,9 @@ class ReplayContext:
         #: The inputs and outputs that the backward reads, and the versions that they had.
         self.saved: Sequence[Tensor] = ()
         self.versions: Sequence[int] = ()
-        #: What `BackwardRoute.read_versions` gave at the forward.
+        #: What the `BackwardRoute` read of the lasting tensors at the forward.
         self.lasting_versions: Sequence[int] = ()
+        self.other_versions: Sequence[int] = ()
         #: For inputs that are another replay's output: that call, and the output's index.
         self.sources: Mapping[int, tuple[ReplayContext, int]] = _NOTHING
         self.inner_outputs: InnerOutputs | None = None

@@ -175,6 +175,7 @@ class ForwardReplay:
                 saved += map(self._lender.lent.__getitem__, record.saved_outputs)
             pending.saved, pending.versions = saved, (*map(_version_of, saved),)
             pending.lasting_versions = self._route.read_versions()
+            pending.other_versions = self._route.read_other_versions()
             call.values, call.needed = record.values_before, node.needs_input_grad
             if backward is None:
                 call.set_aside()

@@ -42,7 +42,7 @@ class InnerOutputs:
     def joined(self, call: Any, raw: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Return the call's outputs, each with edges to those that it was computed from."""
         outputs = list(raw)
-        for index, output in enumerate(raw if not call.handle.route.frees_all else ()):
+        for index, output in enumerate(raw if call.handle.route.watches_outputs else ()):
             if output.requires_grad and index not in self.sources:  # It shows when it is dropped.
                 outputs[index] = _apply(call, index, output)
         for index, inner in self.sources.items():
@@ -90,7 +90,7 @@ class _Fed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, index: int, raw: Tensor, *inner: Tensor) -> Tensor:
         ctx.call, ctx.index, ctx.materialize_grads = call, index, False
-        if not call.handle.route.frees_all:
+        if call.handle.route.watches_outputs:
             ctx.watch = _Watch(call, index)
         return raw.detach()
 
