@@ -10,6 +10,7 @@ import pytest
 from te_graph_runtime._tracing import known_operators
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.slow
 PARTS = 4
 
 

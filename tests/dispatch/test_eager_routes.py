@@ -34,7 +34,7 @@ TRANSFORMS = {
     "vmap": lambda model: torch.vmap(model)(randn(3, 4, 8)),
     "jvp": lambda model: torch.func.jvp(model, (randn(),), (randn(),)),
     "forward_ad": dual,
-    "jit.trace": traced,
+    **({"jit.trace": traced} if hasattr(torch.jit, "trace") else {}),
 }
 
 

@@ -13,7 +13,10 @@ from tests.steps import losses
 from tests.support import DEVICE, WIDTH, close, linear, randn
 from tests.training import Layer, Net, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*torch.jit"),
+    pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript"),
+]
 
 
 def layers_of(model):

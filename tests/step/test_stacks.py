@@ -22,7 +22,7 @@ SHIFT = 0.0
 @pytest.mark.parametrize("name", ["bert", "llama", "lora", "gpt2"])
 def test_transformers(name):
     def program(wrap):
-        import transformers
+        transformers = pytest.importorskip("transformers")
 
         model = getattr(transformer_models, name)()[0].to(DEVICE).train()
         if name == "llama":
