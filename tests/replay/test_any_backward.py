@@ -22,7 +22,19 @@ from te_graph_runtime import (
 )
 from te_graph_runtime._replay import kept_weights
 from tests import launches
-from tests.support import DEVICE, WIDTH, Block, both, close, grads, linear, pair, randn, step
+from tests.support import (
+    DEVICE,
+    WIDTH,
+    Block,
+    Lambda,
+    both,
+    close,
+    grads,
+    linear,
+    pair,
+    randn,
+    step,
+)
 
 ENTRIES = ["graph_model", "graph_layers", "make_graphed_callables", "direct"]
 entries = pytest.mark.parametrize("entry", ENTRIES)
@@ -474,3 +486,14 @@ def test_a_kept_loss_holds_no_input_for_an_output_that_was_dropped(entry):
 
     calls = itertools.count()
     compared(entry, lambda: [Heads()], run)
+
+
+def test_a_recomputed_backward_gets_the_gradient_with_eagers_strides():
+    def forward(linear, x):
+        (y := linear(x)).register_hook(lambda grad: strides.append(grad.stride()))
+        return y
+
+    strides, x = [], randn(grad=True)
+    layer = make_graphed_callables(Lambda(forward), (x,), on_fallback="silent")
+    torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    assert layer.stats.replays == 1 and strides[-1] == (0, 0)

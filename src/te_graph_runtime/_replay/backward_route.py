@@ -201,7 +201,8 @@ class BackwardRoute:
         if all(grad is None for grad in grads):
             return (None,) * len(needed)
         recomputer = self._recomputer_for(call, reason)
-        grads = [grad if grad is None else grad.clone() for grad in grads]  # It may be a graph's.
+        if call.has_received:  # It is a graph's. Any other keeps its strides, which choose kernels.
+            grads = [grad if grad is None else grad.clone() for grad in grads]
         graph = recomputer.graph_of(call, torch.is_grad_enabled())
         totals = call.inner_outputs.totals() if call.inner_outputs else ()
         keys = [*range(len(call.tensors)), *map(id, call.edges)]
