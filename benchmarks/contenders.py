@@ -116,16 +116,23 @@ def _side_stream():
     return torch.cuda.Stream()
 
 
-def as_one_graph(function):
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+def as_graphs(*functions):
+    """Capture functions that run in turn into one pool, and return what replays each."""
+    graphs, stream = [torch.cuda.CUDAGraph() for _ in functions], _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for _ in range(3):
+        for function in 3 * functions:
             function()
-    with torch.cuda.graph(graph, stream=stream):
-        function()
-    graph.function = function  # The graph reads the model, so the model must outlive it.
-    return graph.replay
+    pool = torch.cuda.graph_pool_handle()
+    for graph, function in zip(graphs, functions, strict=True):
+        with torch.cuda.graph(graph, pool, stream):
+            function()
+        graph.function = function  # The graph reads the model, so the model must outlive it.
+    return [graph.replay for graph in graphs]
+
+
+def as_one_graph(function):
+    return as_graphs(function)[0]
 
 
 def own_fp8_state():

@@ -78,8 +78,6 @@ def compared(program, tier=WHOLE, warns=None, tolerance=2e-4, **options):
         actual = program(wrap)
     same(actual, expected, tolerance)
     assert handles[-1].tier == tier, handles[-1]
-    if tier in (WHOLE, PARTS):
+    if tier != EAGER:
         assert launched["forward"] >= handles[-1].stats.replays > 0
-    elif tier == UNITS:
-        assert launched["forward"] and launched["backward"]
     return handles[-1]

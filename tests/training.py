@@ -1,6 +1,7 @@
 """Models whose Python leaves no trace, and a loop that trains one beside its eager twin."""
 
 import copy
+import re
 import time
 
 import torch
@@ -36,7 +37,7 @@ class Net(nn.Module):
 
 
 def timing_hook(*_):
-    """No replay can stand in for it, so it splits the modules around its own."""
+    """No replay can stand in for it, so the modules around its own run live."""
     time.time()
 
 
@@ -69,6 +70,11 @@ def trained(model, loss_of=one_call, steps=12, **options):
 def graphed_units(handle):
     """Return the names of the units that have replayed, without the model's own."""
     return [unit.name.partition(".")[2] for unit in handle if unit.stats.replays]
+
+
+def is_live(handle):
+    """Say whether the whole model runs live, and all its kernels replayed in the last call."""
+    return graphed_units(handle) == [""] and bool(re.search(r"replayed \(100%\), and", str(handle)))
 
 
 def graph_count(handle):

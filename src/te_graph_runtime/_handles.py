@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from ._core.fallbacks import Stats
     from ._dispatch.graphed_callable import GraphedCallable
-    from ._dispatch.unit_tree import UnitTree
+    from ._dispatch.live_model import LiveTree
 
 
 class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
@@ -24,15 +24,16 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
     manager, and leaving its ``with`` block calls ``reset()``.
     """
 
-    def __init__(self, graphed: Sequence[GraphedCallable]) -> None:
-        self._graphed = graphed
+    def __init__(self, graphed: Sequence[GraphedCallable], tree: LiveTree | None = None) -> None:
+        self._graphed, self._live_tree = graphed, tree
 
     def __iter__(self) -> Iterator[GraphedCallable]:
         return iter(self._graphed)
 
     def __repr__(self) -> str:
         graphs = sum(len(graphed.replays) for graphed in self)
-        return f"<{len(self._graphed)} graphed layer(s): {graphs} graph(s), {self.stats}>"
+        text = f"<{len(self._graphed)} graphed layer(s): {graphs} graph(s), {self.stats}>"
+        return text if self._live_tree is None else f"{text}\n{GraphedModel(self._live_tree)}"
 
     def __exit__(self, *error: object) -> None:
         self.reset()
@@ -50,12 +51,16 @@ class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
         with contextlib.ExitStack() as stack:
             for graphed in self:
                 stack.enter_context(graphed.disabled())
+            if self._live_tree is not None:
+                stack.enter_context(GraphedModel(self._live_tree).disabled())
             yield
 
     def reset(self) -> None:
         """Free the graphs and their memory. The layers run eagerly again."""
         for graphed in self:
             graphed.reset()
+        if self._live_tree is not None:
+            self._live_tree.reset()
 
 
 class GraphedModel(GraphedLayers):
@@ -67,11 +72,17 @@ class GraphedModel(GraphedLayers):
     that stays eager.
     """
 
-    def __init__(self, tree: UnitTree) -> None:
+    def __init__(self, tree: LiveTree) -> None:
         self._tree = tree
 
     def __iter__(self) -> Iterator[GraphedCallable]:
         return (unit for unit in self._tree.used if unit.stats.replays or unit.stats.eager)
+
+    def _captured_passes(self) -> Iterator[Any]:
+        from ._dispatch.captured_passes import passes_in, passes_of_segments
+
+        yield from passes_in(list(self))
+        yield from passes_of_segments(self._tree.live)
 
     def __repr__(self) -> str:
         from ._dispatch.report import of_model
@@ -99,6 +110,6 @@ class GraphedModel(GraphedLayers):
 
 
 def on_first_use(modules: Sequence[nn.Module], /, **options: Any) -> GraphedModel:
-    from ._dispatch.unit_tree import UnitTree
+    from ._dispatch.live_model import LiveTree
 
-    return GraphedModel(UnitTree(load_graph().make_graphed_callables, modules, options))
+    return GraphedModel(LiveTree(load_graph().make_graphed_callables, modules, options))

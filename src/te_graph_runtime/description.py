@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from ._handles import GraphedModel
 from .step import GraphedStep
 
 if TYPE_CHECKING:
@@ -96,10 +97,10 @@ def describe(
     from ._compat import graph_nodes
     from ._dispatch import captured_passes
 
-    is_a_step = isinstance(graphed, GraphedStep)
-    callables = [] if is_a_step else captured_passes.callables_in(graphed)
+    has_a_tape = isinstance(graphed, (GraphedStep, GraphedModel))
+    callables = [] if isinstance(graphed, GraphedStep) else captured_passes.callables_in(graphed)
     rows, drawn, notes = [], [], []
-    for one in graphed._captured_passes() if is_a_step else captured_passes.passes_in(callables):
+    for one in graphed._captured_passes() if has_a_tape else captured_passes.passes_in(callables):
         can_walk = one.graph.shows_nodes and (picture or graph_nodes.is_available())
         with torch.cuda.device(one.graph.device):
             nodes = graph_nodes.read(one.graph.cuda_graph) if can_walk else None
@@ -125,7 +126,7 @@ def describe(
     if picture is not None:
         _drawing.write(Path(picture), drawn)
     notes += [f"{each.name} has no graphs: {each.stats}" for each in callables if not each.replays]
-    notes += [repr(graphed)] if is_a_step and not rows else []
+    notes += [repr(graphed)] if isinstance(graphed, GraphedStep) and not rows else []
     print("\n".join([*_report(rows), *notes]), file=file)
     return rows
 

@@ -63,4 +63,4 @@ def graph_layers(
     if run is None and not more_runs:
         return on_first_use(listed(layers), **options)
     capture = load_graph().make_graphed_callables
-    return GraphedLayers(capture_layers(capture, layers, (run, *more_runs), options))  # type: ignore[arg-type]
+    return GraphedLayers(*capture_layers(capture, layers, (run, *more_runs), options))  # type: ignore[arg-type]

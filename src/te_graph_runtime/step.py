@@ -31,11 +31,11 @@ class GraphedStep(Generic[Arguments, Result]):
     """
 
     def __init__(self, function: Callable[Arguments, Result], options: Mapping[str, Any]) -> None:
-        from ._dispatch.step_runner import StepRunner
+        from ._dispatch.live_step import LiveStep
 
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._runner = StepRunner(function, load_graph().make_graphed_callables, options)
+        self._runner = LiveStep(function, load_graph().make_graphed_callables, options)
         self._reference = _reference_to(function, options)
         #: For the handle of an object's method: the handle in the class, and the object.
         self._bound_from: tuple[Any, Any] | None = None
@@ -90,8 +90,7 @@ class GraphedStep(Generic[Arguments, Result]):
     @property
     def memory_bytes(self) -> int:
         """The memory that the graphs hold, which is what ``memory_budget`` limits."""
-        trees = self._runner.units.trees
-        return self._runner.graphs.budget.used + sum(tree.shared.budget.used for tree in trees)
+        return self._runner.graphs.budget.used
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
@@ -107,9 +106,10 @@ class GraphedStep(Generic[Arguments, Result]):
         self._runner.reset()
 
     def _captured_passes(self) -> Iterator[Any]:
-        from ._dispatch.captured_passes import passes_in, passes_of_a_step
+        from ._dispatch.captured_passes import passes_in, passes_of_a_step, passes_of_segments
 
         yield from passes_of_a_step(self._runner)
+        yield from passes_of_segments(self._runner.live)
         yield from passes_in([tree.used for tree in self._runner.units.trees])
 
 

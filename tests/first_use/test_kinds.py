@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from te_graph_runtime._core.fallbacks import Stats
 from te_graph_runtime._dispatch import learner
 from tests.launches import unseen
 from tests.support import DEVICE, WIDTH, close, randn
-from tests.training import Layer, Net, graph_count, graphed_units, one_call, train, trained
+from tests.training import Layer, Net, graph_count, graphed_units, is_live, one_call, train, trained
 from tests.variables import Settings, variables
 
 
@@ -96,14 +97,13 @@ def test_the_graph_of_a_setting_that_is_gone_for_good_is_freed(monkeypatch):
     assert graph_count(trained(Net(), loss_of, 18)) == 1
 
 
-def test_a_setting_that_changes_on_each_call_leaves_the_rest_to_be_graphed():
+def test_a_setting_that_changes_on_each_call_makes_it_live():
     def loss_of(model, step):
         model.last.scale = 1 / (1 + step)
         return one_call(model, step)
 
-    with pytest.warns(FallbackWarning, match="keeps changing.*last.scale"):
-        handle = trained(Net(), loss_of, 30)
-    assert "stack" in graphed_units(handle)
+    handle = trained(Net(), loss_of, 30)
+    assert is_live(handle) and re.search("keeps changing.*last.scale", str(handle))
 
 
 def test_an_argument_that_changes_on_each_call_does_too():
@@ -111,9 +111,8 @@ def test_an_argument_that_changes_on_each_call_does_too():
         def forward(self, x, step):
             return super().forward(x) / (1 + step)
 
-    with pytest.warns(FallbackWarning, match="`step` has a new value.*as a tensor"):
-        handle = trained(Scheduled(), lambda model, step: model(randn(), step=step).sum(), 24)
-    assert graphed_units(handle) == ["stack", "last"]
+    handle = trained(Scheduled(), lambda model, step: model(randn(), step=step).sum(), 24)
+    assert is_live(handle) and "`step` has a new value" in str(handle)
 
 
 @pytest.mark.no_replay

@@ -64,7 +64,7 @@ def under_a_reentrant_checkpoint(model, step):
 
 
 @pytest.mark.parametrize("direct", [False, True])
-@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("has_a_hook", [False, True])
 @pytest.mark.parametrize(
     "loss_of",
     [
@@ -77,12 +77,13 @@ def under_a_reentrant_checkpoint(model, step):
         under_a_reentrant_checkpoint,
     ],
 )
-def test_equal_to_eager_and_mostly_replayed(loss_of, is_split, direct):
+def test_equal_to_eager_and_mostly_replayed(loss_of, has_a_hook, direct):
     model = Net(Layer())
-    if is_split:
+    if has_a_hook:
         model.middle.register_forward_hook(timing_hook)
     handle = trained(model, loss_of, 24, direct_param_grads=direct, on_fallback="error")
     assert handle.stats.share_replayed > 0.55
+    is_split = has_a_hook and "checkpoint" in loss_of.__name__
     assert graphed_units(handle) == (["stack", "middle", "last"] if is_split else [""])
 
 
@@ -108,7 +109,7 @@ def test_a_leaf_that_the_forward_makes_gets_its_gradient_if_the_caller_can_read_
         return leaf.grad if is_returned else y.detach()
 
     handle = trained(Leafy(), loss_of, on_fallback="silent")
-    assert graphed_units(handle) == (["stack", "last"] if is_returned else [""])
+    assert graphed_units(handle) == [""]
 
 
 def test_kept_outputs_never_change():
@@ -153,7 +154,7 @@ def test_an_object_that_outlives_calls_is_returned_itself():
 
     model = Boxing()
     model.box = Box()
-    assert graphed_units(trained(model, loss_of, on_fallback="silent")) == ["stack", "last"]
+    assert graphed_units(trained(model, loss_of)) == [""]
 
 
 def test_a_gan():

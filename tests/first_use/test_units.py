@@ -1,4 +1,4 @@
-"""The largest modules around what cannot be captured get the graphs."""
+"""A model is graphed whole, runs live, or is left to its parts."""
 
 import copy
 import inspect
@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from te_graph_runtime import FallbackError, FallbackWarning, graph_model
-from te_graph_runtime._dispatch import learner, unit
+from te_graph_runtime import graph_model
+from te_graph_runtime._dispatch import unit
 from tests import launches
 from tests.support import close, linear, randn
-from tests.training import Layer, Net, graphed_units, one_call, timing_hook, train, trained
+from tests.training import Layer, Net, graphed_units, is_live, one_call, timing_hook, train, trained
 
 LOG = []
 
@@ -70,30 +70,17 @@ def seeded_on_the_host(model, step):
 @pytest.mark.parametrize(
     "kind", [HostRead, DataDependentShape, HostDraw, Counter, GrowingList, GlobalLog]
 )
-def test_the_parts_around_it_are_graphed_and_its_line_is_named(kind):
+def test_a_forward_with_an_obstacle_is_live_and_its_line_is_named(kind):
     LOG.clear()
-    with pytest.warns(FallbackWarning) as caught:
-        handle = trained(Net(kind()), seeded_on_the_host, 16)
-    assert graphed_units(handle) == ["stack", "middle.inner", "last"]
-    assert len(caught) == 1 and blamed_line(kind) in str(caught[0].message)
-    assert blamed_line(kind) in str(handle)
-    assert len(LOG) in (0, 2 * 16)
+    handle = trained(Net(kind()), seeded_on_the_host, 22, on_fallback="error")
+    assert graphed_units(handle) == [""] and blamed_line(kind) in str(handle)
+    assert is_live(handle) or kind is DataDependentShape
+    assert len(LOG) in (0, 2 * 22) and handle.stats.replays >= 9
 
 
-@pytest.mark.no_replay
-def test_the_error_policy_raises_when_that_is_found():
-    model = Net(HostRead())
-    graph_model(model, on_fallback="error")
-    with pytest.raises(FallbackError, match="HostRead waits for the GPU"):
-        train(model)
-
-
-def test_one_failed_capture_serves_for_a_whole_class():
+def test_a_read_in_each_layer_gives_graphs_between_the_reads():
     model = nn.Sequential(*(HostRead() for _ in range(4)))
-    with launches.counted() as counts:
-        handle = trained(model, on_fallback="silent")
-    assert graphed_units(handle) == [f"{index}.inner" for index in range(4)]
-    assert counts["capture"] <= 1 + 4 * 2
+    assert is_live(trained(model, steps=20))
 
 
 def test_what_blocks_one_mode_leaves_the_other_whole():
@@ -104,11 +91,10 @@ def test_what_blocks_one_mode_leaves_the_other_whole():
     handle = trained(
         Net(InEval()),
         lambda m, step: one_call(m.train(step % 2 == 0), step),
-        20,
-        on_fallback="silent",
+        24,
     )
     modes = {unit.name: {r.record.training for r in unit.replays} for unit in handle}
-    assert modes["Net"] == {True} and modes["Net.stack"] == {False}
+    assert modes == {"Net": {True}} and is_live(handle)
 
 
 def test_a_forward_that_stores_its_inputs_shape_is_graphed_whole():
@@ -139,7 +125,7 @@ def test_what_a_hook_stores_is_repeated_until_it_is_removed(registered_at):
     assert counts == {"forward": 1}
 
 
-def test_an_object_among_the_arguments_is_left_to_eager_code():
+def test_an_object_among_the_arguments_makes_it_live():
     class Batch:
         def __init__(self):
             self.x, self.uses = randn(), 0
@@ -150,7 +136,7 @@ def test_an_object_among_the_arguments_is_left_to_eager_code():
             return super().forward(batch.x) * batch.uses
 
     handle = trained(Taking(), lambda model, _: model(Batch()).sum())
-    assert graphed_units(handle) == ["stack", "last"] and "is a Batch" in str(handle)
+    assert is_live(handle) and "is a Batch" in str(handle)
 
 
 def test_parts_that_are_called_directly_are_graphed():
@@ -214,8 +200,8 @@ def test_a_refused_capture_takes_back_its_updates_of_a_parameter(update, is_trai
 
     middle = Momentum()
     middle.key = linear().requires_grad_(is_trainable)
-    with pytest.warns(FallbackWarning, match="new memory"):
-        assert "middle.inner" in graphed_units(trained(Net(middle), steps=16))
+    handle = trained(Net(middle), steps=16)
+    assert "new memory" in str(handle)
 
 
 def test_a_loss_that_a_module_keeps_gets_its_gradient():
@@ -228,7 +214,7 @@ def test_a_loss_that_a_module_keeps_gets_its_gradient():
     assert graphed_units(handle) == [""] and handle.stats.replays > 6
 
 
-def test_a_value_that_fails_two_audits_is_left_out_of_the_graphs():
+def test_a_value_that_fails_two_audits_makes_its_module_live():
     hidden = [1]
     read = launches.unseen(lambda: hidden[0])
 
@@ -244,7 +230,7 @@ def test_a_value_that_fails_two_audits_is_left_out_of_the_graphs():
     train(model, loss_of, 70)
     twin.load_state_dict(model.state_dict())
     close(train(model, loss_of), train(twin, loss_of))
-    assert "inner" in graphed_units(handle)
+    assert is_live(handle)
 
 
 def test_the_report_forgets_a_hook_that_is_gone(monkeypatch):
@@ -257,15 +243,13 @@ def test_the_report_forgets_a_hook_that_is_gone(monkeypatch):
     assert "has a hook" not in str(handle)
 
 
-def test_a_warning_comes_if_a_hook_leaves_nothing_to_graph(monkeypatch):
-    monkeypatch.setattr(learner, "REVIEW_INTERVAL", 8)
-    model = nn.Sequential(linear(), linear())
-    model[0].register_forward_hook(timing_hook)
-    with pytest.warns(FallbackWarning, match="has a hook.*Most calls run eagerly"):
-        trained(model)
+def test_a_hook_that_reads_the_clock_runs_on_every_call():
+    model, calls = nn.Sequential(linear(), linear()), []
+    model[0].register_forward_hook(lambda *_: calls.append(timing_hook()))
+    assert is_live(trained(model)) and len(calls) == 2 * 12
 
 
-def test_a_hook_that_stores_splits_nothing_when_another_module_waits():
+def test_a_hook_that_stores_is_run_when_another_module_waits():
     class Waiting(nn.Module):
         def forward(self, x):
             return x / x.abs().max().item()
@@ -273,4 +257,4 @@ def test_a_hook_that_stores_splits_nothing_when_another_module_waits():
     handle, seen = graph_model(model := Net(Waiting()), on_fallback="silent"), []
     model.stack[0].up.register_forward_hook(lambda *call: seen.append(call[2].detach()))
     train(model)
-    assert graphed_units(handle) == ["stack", "last"] and len(seen) == 12
+    assert graphed_units(handle) == [""] and len(seen) == 12

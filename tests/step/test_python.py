@@ -1,4 +1,4 @@
-"""Python that a graph would freeze: a change gets a new graph, and an effect a lower tier."""
+"""Python that a graph would freeze: a change gets a new graph, and an effect makes it live."""
 
 import collections
 import contextlib
@@ -7,6 +7,7 @@ import logging
 import math
 import queue
 import random
+import re
 import time
 
 import pytest
@@ -80,7 +81,7 @@ def test_what_it_does_not_use_may_change_and_states_may_alternate():
 
 
 def effects():
-    """Return functions with an effect, and what the warning must say."""
+    """Return functions with an effect, and what the report must say."""
     box, log, recent, counter = Settings(), [], collections.deque(maxlen=2), itertools.count()
     seen, host, rng, count = collections.Counter(), torch.zeros(()), random.Random(0), 0
 
@@ -129,36 +130,36 @@ def test_an_effect_happens_once_in_each_step(name, capsys, caplog):
         caplog.clear()
         return losses(step), state_of(model), capsys.readouterr().out, len(caplog.records)
 
-    step = compared(program, UNITS, rf"{effects()[name][1]}.* at .*test_python.py:\d+")
-    assert effects()[name][1] in str(step) and "Graphed:" in str(step)
+    step = compared(program)
+    assert re.search(rf"{effects()[name][1]}.* at .*test_python.py:\d+", str(step))
+    assert step.stats.replays >= 12
 
 
 @pytest.mark.parametrize("as_argument", [False, True])
-def test_a_scalar_that_changes_on_every_call_steps_down_until_it_rests(as_argument):
+def test_a_scalar_that_changes_on_every_call_is_fed_to_the_graph(as_argument):
     def program(wrap):
-        box, history, tiers = Settings(), [], set()
+        box, history = Settings(), []
         inner, model = weighted(lambda function: function, lambda: box.plain)
         step = wrap(lambda x, scale: inner(x * scale))
-        for index in range(170):
-            value = min(0.5 + index / 100, 1.0)
+        for index in range(40):
+            value = 0.5 + index / 100
             box.plain = 1.0 if as_argument else value
             history.append(step(randn(), value if as_argument else 1.0))
-            tiers.add(getattr(step, "tier", UNITS))
-        return history, state_of(model), UNITS in tiers
+        return history, state_of(model)
 
+    step = compared(program)
     words = "`scale` has a new value" if as_argument else "keeps changing: `box.plain`"
-    compared(program, WHOLE, words)
+    assert words in str(step) and step.stats.replays >= 26
 
 
-RETURNED = {
+READS = {
     "item": lambda loss: loss.item(),
     "arithmetic": lambda loss: {"sum": round(2 * loss.item() / 3 + 1, 6), "is": loss.item() > 1},
     "list": lambda loss: loss.expand(2).tolist()[1],
     "numpy": lambda loss: loss.expand(2).cpu().numpy(),
     "class": lambda loss: [v for v in (loss.item() / 2, loss.cpu()) if isinstance(v, float)],
     "before a write": lambda loss: (loss.item(), loss.zero_()),
-}
-DECIDED = {
+    "mean": lambda loss: loss.expand(2, 2).cpu().numpy().mean(0),
     "branch": lambda loss: 1 if loss.item() > 1 else 0,
     "bool": lambda loss: 1 if loss > 1 else 0,
     "format": lambda loss: len(f"{loss.item():.0e}"),
@@ -168,21 +169,18 @@ DECIDED = {
 }
 
 
-@pytest.mark.parametrize("name", [*RETURNED, *DECIDED])
-def test_a_value_from_the_gpu_may_only_be_returned(name):
+@pytest.mark.parametrize("name", READS)
+def test_a_value_from_the_gpu_is_the_real_one(name):
     def program(wrap):
         inner = plain_step(model := mlp(), optim.Adam(model.parameters()))
-        finish = (RETURNED | DECIDED)[name]
+        finish = READS[name]
         return losses(wrap(lambda x: finish(inner(x))), 16), state_of(model)
 
-    if name in RETURNED:
-        compared(program)
-    else:
-        compared(program, UNITS, r"test_python.py:\d+")
+    assert compared(program).stats.replays >= 9
 
 
 @pytest.mark.parametrize("check", [lambda loss: math.isnan(loss.item()), torch.isnan])
-def test_a_step_that_catches_the_captures_error_still_trains(check):
+def test_a_step_that_catches_every_error_around_a_read_still_trains(check):
     def program(wrap):
         optimizer = optim.SGD((model := mlp()).parameters(), 0.05)
 
@@ -197,10 +195,10 @@ def test_a_step_that_catches_the_captures_error_still_trains(check):
 
         return losses(step), state_of(model)
 
-    compared(program, UNITS, r"test_python.py:\d+", audit=False)
+    compared(program, audit=False)
 
 
-def test_the_units_of_a_step_follow_its_variables_too():
+def test_the_skipped_modules_of_a_step_follow_its_variables_too():
     def program(wrap):
         box, history = Settings(), []
 
@@ -210,12 +208,12 @@ def test_the_units_of_a_step_follow_its_variables_too():
 
         inner = plain_step(model := mlp(Scaled()), optim.SGD(model.parameters(), 0.05))
         step = wrap(lambda x: history.append(inner(x)) or len(history))
-        for index in range(60):
-            box.plain = 1 + index // 15
+        for index in range(90):
+            box.plain = 1 + index // 30
             step(randn())
         return history
 
-    compared(program, UNITS, "changes `history`", audit=False)
+    compared(program, audit=False)
 
 
 def test_float_of_a_tensor_and_the_rate_may_be_returned():
@@ -240,10 +238,10 @@ def test_a_rate_that_is_read_after_its_scheduler_is_never_stale():
         inner = plain_step(model, optimizer, optim.lr_scheduler.StepLR(optimizer, 12))
         return losses(wrap(lambda x: (inner(x), optimizer.param_groups[0]["lr"])), 30)
 
-    compared(program, UNITS, "get_last_lr")
+    compared(program)
 
 
-def test_a_failed_capture_leaves_nothing_half_done():
+def test_a_step_that_switches_modes_around_a_read():
     def program(wrap):
         model = mlp(nn.Dropout())
         optimizer = optim.Adam(model.parameters(), fused=True)
@@ -262,10 +260,10 @@ def test_a_failed_capture_leaves_nothing_half_done():
 
         return losses(step), state_of(model, optimizer)
 
-    compared(program, UNITS, "waits for the GPU")
+    compared(program)
 
 
-def test_a_gradient_penalty_that_steps_down_gives_eagers_gradients():
+def test_a_gradient_penalty_in_a_live_step_gives_eagers_gradients():
     def program(wrap):
         optimizer, log = optim.SGD((model := mlp()).parameters(), 0.1), []
 
@@ -277,18 +275,16 @@ def test_a_gradient_penalty_that_steps_down_gives_eagers_gradients():
             optimizer.step()
             log.append(slope.detach() * len(log))
 
-        return losses(step, 12), log
+        return losses(step, 16), log
 
-    compared(program, UNITS, "it changes `log`")
+    compared(program)
 
 
-@pytest.mark.no_replay
-def test_the_error_policy_raises_before_the_step_runs():
+def test_the_error_policy_has_nothing_against_live_python():
     log = []
     step, _ = weighted(graph_step(on_fallback="error"), lambda: log.append(1) or len(log))
-    with pytest.raises(FallbackError, match="changes `log`"):
-        losses(step)
-    assert len(log) == step.stats.eager.total()
+    losses(step)
+    assert len(log) == 20 and step.tier == WHOLE
 
 
 def test_an_audit_finds_what_no_guard_sees():
@@ -302,7 +298,6 @@ def test_an_audit_finds_what_no_guard_sees():
 
 
 @pytest.mark.gpu
-@pytest.mark.no_replay
 def test_an_audit_finds_a_kernel_that_escapes_the_capture():
     from tests import kernels
 

@@ -167,7 +167,7 @@ def ddp_as_people_build_it():
                 return loss.detach()
 
             torch.manual_seed(1 + dist.get_rank())
-            return losses(step, 12), state_of(net)
+            return losses(step, 16), state_of(net)
 
         assert compared(program, PARTS).stats.replays >= 6, way
 
@@ -186,7 +186,7 @@ def own_collective():
             torch.manual_seed(1 + dist.get_rank())
             return losses(wrap(lambda x: (loss := inner(x), reduce(loss))))
 
-        compared(program, UNITS, "communicates with other ranks")
+        assert "communicates with other ranks" in str(compared(program, UNITS))
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

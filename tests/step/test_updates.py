@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from te_graph_runtime._steps import cohorts, formula
-from tests.steps import PARTS, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
+from tests.steps import PARTS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
 
@@ -112,10 +112,10 @@ def test_a_hook_that_changes_gradients_between_two_backwards(change, period):
 
         return losses(step), state_of(model, optimizer)
 
-    compared(program, PARTS, "stays eager", tolerance=0)
+    compared(program, PARTS, tolerance=0)
 
 
-def test_a_step_that_reads_what_a_hook_has_cleared_is_not_captured():
+def test_a_step_that_reads_what_a_hook_has_cleared():
     def program(wrap):
         model = mlp()
         first, second = (optim.SGD(model.parameters(), 1e-2, 0.9) for _ in range(2))
@@ -129,7 +129,7 @@ def test_a_step_that_reads_what_a_hook_has_cleared_is_not_captured():
 
         return losses(step), state_of(model, first, second)
 
-    compared(program, UNITS, "has cleared")
+    compared(program, PARTS)
 
 
 def test_an_optimizer_in_the_backward():
@@ -158,7 +158,7 @@ def test_a_hook_on_an_accumulator_that_comes_later(kind):
         getattr(node, kind)(lambda *grads: seen.append(grads[-1][0].clone()))
         return losses(step, 16), seen
 
-    compared(program, UNITS, "accumulator has a hook")
+    compared(program, WHOLE)
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
@@ -167,7 +167,7 @@ def test_a_parameter_that_is_listed_twice_is_updated_twice():
         optimizer = optim.SGD([*(model := mlp()).parameters(), model[0].bias], 0.1, foreach=False)
         return losses(wrap(plain_step(model, optimizer))), state_of(model)
 
-    compared(program, PARTS, "lists a parameter twice")
+    assert "lists a parameter twice" in str(compared(program, PARTS))
 
 
 @pytest.mark.parametrize("effect", ["rate", "gradients"])
@@ -191,7 +191,7 @@ def test_a_hook_of_one_optimizer_that_changes_the_next(effect):
 
         return losses(step), state_of(model, second)
 
-    compared(program, PARTS, "with code of its own steps before it", tolerance=0)
+    compared(program, PARTS, tolerance=0)
 
 
 @pytest.mark.gpu
@@ -201,7 +201,7 @@ def test_a_step_that_reads_its_optimizers_count():
         step = wrap(lambda x: inner(x) * optimizer.state[model[0].weight]["step"].item())
         return losses(step)
 
-    compared(program, UNITS, "optimizer.state")
+    compared(program, WHOLE)
 
 
 @pytest.mark.gpu
@@ -239,14 +239,14 @@ def test_the_optimizers_python_soon_stops_running(name, foreach, monkeypatch):
 
 
 def test_a_formula_follows_branches_and_refuses_what_it_cannot_follow():
-    tape = formula.Tape([2.0, 3.0])
-    x, y = tape.inputs
-    rule = tape.formula([float(-(1 - x**y) / 4 if x < y else x), 0.5])
+    arithmetic = formula.Arithmetic([2.0, 3.0])
+    x, y = arithmetic.inputs
+    rule = arithmetic.formula([float(-(1 - x**y) / 4 if x < y else x), 0.5])
     assert rule(1.5, 2.0) == [-(1 - 1.5**2.0) / 4, 0.5] and rule(3.0, 2.0) is None
-    assert round(x) == 2 and tape.formula([]) is None
+    assert round(x) == 2 and arithmetic.formula([]) is None
 
 
 def test_a_formula_does_not_mistake_a_vanished_power_for_a_constant():
-    tape = formula.Tape([0.5])
-    rule = tape.formula([float(1 - tape.inputs[0] ** 2000)])
+    arithmetic = formula.Arithmetic([0.5])
+    rule = arithmetic.formula([float(1 - arithmetic.inputs[0] ** 2000)])
     assert rule(0.6) == [1.0] and rule(0.999) is None

@@ -37,6 +37,10 @@ def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype(TYPE) if is_autocast_enabled() else None
 
 
+def present_device() -> torch.device:
+    return torch.device(TYPE) if TYPE == "cpu" else torch.device(TYPE, torch.cuda.current_device())
+
+
 def default_generator() -> torch.Generator:
     device = torch.cuda.current_device()  # This fills the list.
     return torch.cuda.default_generators[device]

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -31,15 +30,6 @@ def _collective_counts() -> dict[Any, int]:
         with contextlib.suppress(RuntimeError):  # Not every backend counts.
             counts[group] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
-
-
-def ddp_inputs(ddp: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Return the arguments as DDP hands them to its module: with `device_ids`, moved there."""
-    if not (ddp.device_ids and (args or kwargs)):
-        return args, kwargs
-    device = torch.device(ddp.device_type, ddp.device_ids[0])
-    (args,), (kwargs,) = dist.utils._to_kwargs(args, kwargs, device, False)  # type: ignore[attr-defined]
-    return args, kwargs
 
 
 def store_of(group: Any) -> Any:

@@ -33,6 +33,11 @@ def listen(storage: UntypedStorage, listener: Callable[[], Listener | None]) -> 
     vars(storage)["listener"] = listener
 
 
+def listener_of(storage: UntypedStorage) -> Listener | None:
+    reference = vars(storage).get("listener")
+    return reference and reference()  # type: ignore[no-any-return]
+
+
 def stop_listening(storage: UntypedStorage) -> None:
     vars(storage).pop("listener", None)
 
@@ -80,6 +85,5 @@ def _listener_of(value: Any) -> tuple[Listener, UntypedStorage] | None:
                 value = value.untyped_storage()
             except NotImplementedError:  # It is inside torch.func.
                 return None
-    reference = vars(value).get("listener") if type(value) is UntypedStorage else None
-    listener = reference and reference()
+    listener = listener_of(value) if type(value) is UntypedStorage else None
     return None if listener is None else (listener, value)

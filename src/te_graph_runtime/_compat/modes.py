@@ -179,9 +179,21 @@ def import_dynamo() -> None:
     importlib.import_module("torch._dynamo")
 
 
+def has_compiled_code() -> bool:
+    """Say False if ``torch.compile`` has compiled nothing in this process."""
+    home = sys.modules.get("torch._dynamo.utils")
+    return home is not None and bool(home.orig_code_map.values)
+
+
 def is_intercepted() -> bool:
     """Say whether a dispatch mode, such as a FLOP counter, wants to see each operator."""
     return bool(_C._len_torch_dispatch_stack())
+
+
+def is_watched() -> bool:
+    """Say whether something around a call must see its operators or its saved tensors."""
+    has_hooks = _C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return has_hooks or is_intercepted() or is_transformed() or torch.is_anomaly_enabled()
 
 
 def compiles_to_cuda_graphs(module: Any) -> bool:

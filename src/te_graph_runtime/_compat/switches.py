@@ -77,6 +77,11 @@ def values(switches: Switches = ALL) -> dict[str, Any]:
     return {name: getter() for name, getter in switches.items()}
 
 
+def state() -> tuple[Any, ...]:
+    """Return all of them in a form that can be hashed."""
+    return tuple([v if type(v := getter()) is not list else tuple(v) for getter in ALL.values()])
+
+
 def quick_getters(switches: Switches) -> list[Callable[[], Any]]:
     """Return functions that show the same changes, though perhaps by raising RuntimeError."""
 

@@ -38,10 +38,9 @@ REGISTRIES = "_parameters", "_buffers", CHILDREN
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *REGISTRIES}
 #: The method by which DataParallel makes a shallow copy of a module for another device.
 REPLICATE = "_replicate_for_data_parallel"
-#: GradScaler's method that waits for the GPU.
-STEP_UNLESS_OVERFLOWED = "_maybe_opt_step"
-#: The method by which DDP calls its module, between preparing and arming its reducer.
-DDP_INNER_FORWARD = "_run_ddp_forward"
+#: GradScaler hands these to a fused optimizer as attributes.
+FROM_THE_SCALER = "grad_scale", "found_inf"
+
 #: -1 unless a backward pass is running on this thread.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
@@ -137,10 +136,9 @@ def step_hooks(optimizer: Any) -> list[Any]:
     return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(PACKAGE)]
 
 
-def is_stock_step(optimizer: Any) -> bool:
-    """Say whether nothing but a scheduler has replaced an optimizer's ``step``."""
-    own = vars(optimizer).get("step")
-    return own is None or getattr(own, "__globals__", None) is vars(torch.optim.lr_scheduler)
+def is_a_schedulers(step: Any) -> bool:
+    """Say whether this is the function that a scheduler puts around its optimizer's ``step``."""
+    return getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler)
 
 
 def is_own_optimizer(value: Any) -> bool:

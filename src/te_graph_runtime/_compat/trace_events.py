@@ -39,7 +39,7 @@ def sent_to(
         earlier, _receivers[thread] = _receivers.get(thread), (on_call, is_ignored)
         own = on_call if _tool is None else None
         if own is not None:
-            _caller().f_trace_opcodes = True  # Python 3.12 looks for that when tracing begins.
+            allow_instructions()
         sys.settrace(own)
         try:
             yield lambda: sys.gettrace() is own
@@ -49,6 +49,11 @@ def sent_to(
                 del _receivers[thread]
             else:
                 _receivers[thread] = earlier
+
+
+def allow_instructions() -> None:
+    """Python 3.12 looks for this when tracing begins."""
+    _caller().f_trace_opcodes = True
 
 
 def follow(frame: FrameType, tracer: Tracer, offsets: Collection[int] | None) -> Tracer:

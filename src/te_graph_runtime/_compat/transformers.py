@@ -35,12 +35,7 @@ def being_collected(outputs: Collection[str]) -> list[str]:
 
 
 def capture_test() -> tuple[Any, dict[str, Any]] | None:
-    """Return a module, and what to patch into it so that models take the path of a capture.
-    Otherwise they read the padding mask on the host to choose an attention kernel, and another
-    kernel drops out other elements."""
+    """Return a module, and what to patch into it so that models do not notice a capture. They would
+    build masks that they do not need, and so get other attention kernels and other dropout."""
     home = sys.modules.get("transformers.utils.import_utils")
-    return (home, {_IS_CAPTURING: _yes}) if hasattr(home, _IS_CAPTURING) else None
-
-
-def _yes() -> bool:
-    return True
+    return (home, {_IS_CAPTURING: bool}) if hasattr(home, _IS_CAPTURING) else None

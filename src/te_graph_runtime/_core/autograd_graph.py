@@ -24,6 +24,12 @@ def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
             pending += [following for following, _ in node.next_functions]
 
 
+def awaits_a_backward(tensor: Tensor) -> bool:
+    """Say whether a tensor has a history that no backward has used up."""
+    is_spent = any(map(torch_private.has_freed_its_buffers, nodes_behind([tensor])))
+    return tensor.grad_fn is not None and not is_spent
+
+
 def sources_among(outputs: Sequence[Tensor]) -> dict[int, list[int]]:
     """Return, by the index of each output that is computed from others, the indices of those that
     it reaches without passing a third. An output comes after all of its own."""

@@ -76,7 +76,8 @@ class CallKey:
     @functools.cached_property
     def shapes(self) -> Hashable:
         """All of the kind but its constants."""
-        return self.context, *((path, t.shape) for path, t in self.named_tensors.items())
+        tensors = self.named_tensors.items()
+        return self.context, *((path, not t.is_nested and t.shape) for path, t in tensors)
 
     @functools.cached_property
     def family(self) -> Hashable:

@@ -127,6 +127,20 @@ def address_check(tensors: list[Tensor], addresses: list[Any]) -> Callable[[], b
     return lambda: [tensor.data_ptr() for tensor in tensors] == addresses
 
 
+def place_check(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool]:
+    """Return a function that says whether tensors of these shapes lie where these do now. It holds
+    none of them."""
+    addresses, strides = list(map(_data_ptr, tensors)), list(map(Tensor.stride, tensors))
+
+    def are_in_place(now: list[Tensor]) -> bool:
+        try:
+            return [*map(_data_ptr, now)] == addresses and [*map(Tensor.stride, now)] == strides
+        except RuntimeError:  # One is sparse.
+            return False
+
+    return are_in_place
+
+
 @functools.lru_cache
 def _indices(count: int) -> list[int]:
     return list(range(count))

@@ -18,9 +18,10 @@ _active: dict[tuple[int, Any], list[tuple[Any, Any]]] = {}
 
 
 class GraphedForward:
-    """The base of a callable that takes the place of a module's ``forward``."""
+    """The base of a callable that takes the place of one of a module's methods."""
 
-    #: What the module itself had under that name.
+    #: The name under which the module has it, and what the module itself had under that.
+    attribute = "forward"
     replaced: Any = MISSING
 
 
@@ -80,6 +81,6 @@ def unpatched(table: Any, key: Any, value: Any) -> Any:
     if type(key) is str:
         for stand_in, replaced in reversed(_active.get((id(table), key), ())):
             value = replaced if value is stand_in else value
-        if key == "forward" and isinstance(value, GraphedForward):
+        if isinstance(value, GraphedForward) and value.attribute == key:
             return value.replaced
     return value

@@ -53,6 +53,11 @@ def install_forward(graphed: GraphedCallable, extra: Mapping[str, Any] = {}) -> 
     return replaced
 
 
+def extend(module: nn.Module, extra: Mapping[str, Any]) -> None:
+    """Give a module that has a graphed forward more attributes, which go when that does."""
+    vars(module)[ATTACHMENT].replaced.update(_replace(vars(module), extra))
+
+
 def remove(module: nn.Module) -> None:
     """Free a module's graphs, if it has any, and leave no attribute of ours."""
     if attachment := vars(module).get(ATTACHMENT):

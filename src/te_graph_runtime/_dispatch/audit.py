@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,26 +9,17 @@ import torch
 from torch import Tensor
 
 from .._compat import megatron, torch_private
+from .._graphs.records import next_audit
 from .._layers.comparison import Comparison
 from .._layers.forward import ForwardReplay
 from .._steps import comparison
 from .._steps.arguments import StepCall
-from .._steps.host_calls import HostCall, Method
 from .._steps.replay import StepGraph
 from .._steps.survey import observing, tracing
 from .._tracing.operator_trace import Operator, OperatorTrace, first_difference
 from .._tracing.python_trace import PythonTrace
 from ..errors import Cause, Mismatch
 from .budget import NO_MEMORY
-
-#: The calls between two audits about double, up to this number.
-LONGEST_INTERVAL = 8191
-
-
-def next_audit(call: int) -> int:
-    """Return the number of the audited call that follows this one. Powers of two would all miss a
-    change that comes on every second or fourth call."""
-    return 4 if call < 4 else call + min(call + 4 - call.bit_length(), LONGEST_INTERVAL)
 
 
 class Auditor:
@@ -138,16 +128,12 @@ class StepAuditor(Auditor):
         """Make the call eagerly. Return its result, and how the graph differs from it."""
         graph, survey = self._graph, self._graph.survey
         replayed = comparison.rehearsed(graph, call) if self._audits == 1 else None
-        eager: list[comparison.Norms] = []
-        host_calls, operators = itertools.count(1), OperatorTrace()
+        operators = OperatorTrace()
 
-        def handle(host_call: HostCall) -> Any:
+        def handle(optimizer: Any, step: Callable[[], Any]) -> Any:
             known = len(operators.operators)
-            if next(host_calls) == graph.first_break and replayed:
-                eager.append(comparison.of_an_eager_step(graph, ()))
-            result = host_call.run()
-            if host_call.method is not Method.DDP:
-                del operators.operators[known:]
+            result = step()
+            del operators.operators[known:]
             return result
 
         if compiled := survey.behaviour.compiled:  # A mode would have it compiled again.
@@ -161,6 +147,5 @@ class StepAuditor(Auditor):
                 result = call.run(self._function)
             words = self._difference(operators.operators, set())
         if replayed and not words:
-            expected = eager[0] if eager else comparison.of_an_eager_step(graph, result)
-            words = comparison.difference(replayed, expected)
+            words = comparison.difference(replayed, comparison.of_an_eager_step(graph, result))
         return result, finding(words)

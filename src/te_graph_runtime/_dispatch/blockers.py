@@ -19,6 +19,8 @@ from ..errors import PACKAGE, Cause, Mismatch
 
 #: Under DDP, a unit may hold a bucket's worth of gradients, or this share of them all.
 DDP_SHARE = 1 / 4
+#: For these, a module is left to its parts. For any other cause, it runs live.
+FOR_PARTS = Cause.OVERLAP, Cause.COLLECTIVE, Cause.MEMORY, Cause.WARMUP
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 # Their hooks only compute a weight from others, which a graph repeats.
 _HARMLESS_HOOKS = (f"{PACKAGE}.", "torch.nn.utils.", "torch.nn.modules.lazy")
@@ -29,6 +31,8 @@ class Blockers:
 
     def __init__(self, name_of: Callable[[nn.Module], str]) -> None:
         self._name_of = name_of
+        #: Under DDP, a unit may hold this many bytes of gradients in any case.
+        self.least_ddp_bytes = 0
         #: The modules whose capture a hook of the user's inside them may have made fail.
         self._suspecting: set[nn.Module] = set()
         self._revealed: dict[tuple[object, bool], Mismatch] = {}
@@ -45,7 +49,10 @@ class Blockers:
         return next((each for each in self._all_of(module) if each.cause is Cause.HOOK), None)
 
     def of(self, module: nn.Module) -> Mismatch | None:
-        return next(self._all_of(module), None)
+        found = list(self._all_of(module))
+        return next(
+            (each for each in found if each.cause in FOR_PARTS), found[0] if found else None
+        )
 
     def _all_of(self, module: nn.Module) -> Iterator[Mismatch]:
         for table in torch_private.global_hook_tables():
@@ -66,9 +73,10 @@ class Blockers:
             if any(distributed.local_shard(p) is not p for p in child.parameters(False)):
                 yield Mismatch(Cause.COLLECTIVE, f"{name} has parameters that lie on several ranks")
         if ddp := torch_private.running_ddp():
-            limit = max(ddp.bucket_bytes_cap, DDP_SHARE * memory.trainable_bytes(ddp))
+            share = DDP_SHARE * memory.trainable_bytes(ddp)
+            limit = max(ddp.bucket_bytes_cap, share, self.least_ddp_bytes)
             if memory.trainable_bytes(module) > limit and any(True for _ in module.children()):
-                words = "as one graph, it would keep DDP from reducing gradients in its backward"
+                words = "one graph of it would keep DDP from reducing gradients in its backward"
                 yield Mismatch(Cause.OVERLAP, words)
 
 

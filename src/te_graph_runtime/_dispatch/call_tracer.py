@@ -23,6 +23,7 @@ from .._tracing.calls import Observer
 from .._tracing.ledger import Place, Store
 from .._tracing.python_trace import PythonTrace
 from .._tracing.undo import StateRestorer
+from .._tracing.waits import WaitWatch
 
 
 @dataclass
@@ -62,6 +63,9 @@ class CallTracer(Observer):
 
     def __init__(self, layers: Sequence[nn.Module], adapters: Sequence[LayerAdapter]) -> None:
         self._layers, self._adapters = layers, adapters
+        #: The layers that have waited for the GPU, and those that are running.
+        self.waiting: set[nn.Module] = set()
+        self._running: list[nn.Module] = []
 
     def trace(self, run: Callable[[], Any]) -> list[ObservedCall]:
         """Return the calls that `run` makes of the layers, in order."""
@@ -76,7 +80,7 @@ class CallTracer(Observer):
             # No backward follows, so no activation outside the layers needs to be kept.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             stack.enter_context(te.recompute_stash_kept())
-            self._depth = 0
+            self._running.clear()
             self._undo.ledgers.append(python.ledger)
             for module in self._inside:
                 if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Before its hook runs.
@@ -91,7 +95,8 @@ class CallTracer(Observer):
             # FSDP gathers parameters by writing to memory that it frees again.
             is_sharded = any(map(fsdp.is_sharded, self._inside))
             self._memory = memory = self._undo.memory_trace(saves=not is_sharded)
-            with modes.uncompiled(), memory, python.watching():
+            waits = WaitWatch(lambda: self.waiting.update(self._running))
+            with modes.uncompiled(), waits, memory, python.watching():
                 run()
             self._choose_what_to_undo()
         return self._observed_calls
@@ -123,8 +128,8 @@ class CallTracer(Observer):
 
     def _before(self, module: nn.Module, _: Any) -> None:
         if module in self._layers:
-            self._depth += 1
-            if self._depth == 1:  # Each call gets a ledger of its own.
+            self._running.append(module)
+            if len(self._running) == 1:  # Each call gets a ledger of its own.
                 self._outside = self._python.ledger
                 self._python.accesses.ledger = own = ledger.Ledger()
                 self._undo.ledgers.append(own)
@@ -134,14 +139,14 @@ class CallTracer(Observer):
         """Have a layer forget the call."""
         if module not in self._layers:
             return
-        self._depth -= 1
+        self._running.pop()
         with modes.untraced(), self._python.paused():
             self._memory.find_undeclared_writes()  # This bounds the copies that it holds.
             self._activations.clear()
             for place, how, value, previous in self._python.ledger.changes():
                 if how is Store.ASSIGN and value is not previous and [*trees.all_tensors(previous)]:
                     ledger.declare_state(place)  # Other runs' graphs may read it.
-        if not self._depth:
+        if not self._running:
             self._python.accesses.ledger = self._outside
 
     def _enter(self, index: int, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -167,7 +172,7 @@ class CallTracer(Observer):
 
     def _pack(self, tensor: Tensor) -> weakref.ref[Tensor] | None:
         """A layer may differentiate inside its forward, so its activations last until it ends."""
-        if not self._depth:
+        if not self._running:
             return None
         self._activations.append(tensor.detach())
         return weakref.ref(self._activations[-1])

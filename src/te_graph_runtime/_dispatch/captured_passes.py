@@ -14,6 +14,7 @@ from .._core.trees import TensorSpec
 from .._graphs.records import CapturedGraph
 from .._layers.forward import ForwardReplay
 from .graphed_callable import GraphedCallable
+from .live import LiveRunner
 from .step_runner import StepRunner
 
 
@@ -94,14 +95,14 @@ def passes_of(graphed: GraphedCallable, replay: ForwardReplay) -> Iterator[Captu
 def passes_of_a_step(runner: StepRunner) -> Iterator[CapturedPass]:
     for graph in runner.graphs:
         results = {f"output {i}": each for i, each in enumerate(trees.flatten(graph.result)[0])}
-        for index, (captured, _) in enumerate(graph.parts):
-            is_last = index == len(graph.parts) - 1
-            yield CapturedPass(
-                runner.name,
-                "step" if len(graph.parts) == 1 else f"step, part {index}",
-                captured,
-                graph.count,
-                {} if index else graph.call.named_tensors,
-                results if is_last else {},
-                {} if index else runner.stats.fallbacks,
-            )
+        tensors, fallbacks = graph.call.named_tensors, runner.stats.fallbacks
+        yield CapturedPass(
+            runner.name, "step", graph.captured, graph.count, tensors, results, fallbacks
+        )
+
+
+def passes_of_segments(live: LiveRunner) -> Iterator[CapturedPass]:
+    for graphed in (family.graphed for family in live.segments if family.graphed):
+        yield from (
+            passes_of_a_step(graphed) if isinstance(graphed, StepRunner) else passes_in(graphed)
+        )

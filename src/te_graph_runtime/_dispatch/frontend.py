@@ -13,7 +13,7 @@ from .._graphs.shared_buffers import SharedBuffers
 from .._layers.findings import Findings
 from .._layers.plan import ParameterStaging
 from ..errors import Mismatch
-from . import attach
+from . import attach, memory_pressure
 from .graphed_callable import GraphedCallable
 
 
@@ -46,6 +46,7 @@ class Frontend:
     def deliver(self, records: Sequence[CapturedLayer]) -> list[Any]:
         """Return a callable for each record."""
         self.report_skipped_effects(records)
+        memory_pressure.collect_earlier_handles()
         if records[0].is_scheduled:
             return [self._callable([record]) for record in records]
         # Without `_order`, a module that is listed twice is one callable with two graphs.

@@ -17,7 +17,6 @@ from .._core.fallbacks import Reporter, Stats
 from .._core.patching import MISSING, GraphedForward
 from .._core.signature import Parameters, shape_key
 from .._core.threads import Unlocked, bypassing, wait_for_turn
-from .._graphs.environment import as_if_capturing
 from .._graphs.records import CapturedLayer
 from .._layers import checkpoint
 from .._layers.forward import ForwardReplay
@@ -95,8 +94,10 @@ class GraphedCallable(GraphedForward):
         """The forward that the module would have now without us."""
         if self.replaced is not MISSING:
             return self.replaced  # type: ignore[no-any-return]
-        tables = map(vars, type(self.module).__mro__)
-        forward: Callable[..., Any] = next(each["forward"] for each in tables if "forward" in each)
+        for kind in type(self.module).__mro__:
+            if "forward" in vars(kind):
+                break
+        forward: Callable[..., Any] = vars(kind)["forward"]
         bind = getattr(forward, "__get__", None)
         return bind(self.module, type(self.module)) if bind else forward
 
@@ -307,7 +308,6 @@ class GraphedCallable(GraphedForward):
                 inner = vars(child).get("forward")
                 if isinstance(inner, GraphedCallable) and inner is not self:
                     stack.enter_context(inner.disabled())
-            stack.enter_context(as_if_capturing())
             result, mismatch = auditor.watch(self._eager(Cause.AUDIT_CALL, region, args, kwargs))
         if mismatch is not None:
             with threads.locked():

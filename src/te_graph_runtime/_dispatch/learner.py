@@ -41,6 +41,8 @@ REMEMBERED_KINDS = 512
 REFUSAL_LIFE, REVIEW_INTERVAL = 128, 256
 #: Something keeps changing once this many more calls have met a change than have replayed.
 CHURN_LIMIT = 16
+#: So does something that has changed in this many calls in a row.
+CHANGES_IN_A_ROW = 4
 #: After this many new kinds in a row, the modules inside get the next `TRIAL` of them.
 SCATTERED, TRIAL = 8, 24
 
@@ -104,14 +106,16 @@ class Learner:
     ) -> None:
         """`parts_replay` says whether any module inside has replayed."""
         self._name, self._stats, self._reporter = name, stats, reporter
-        self._parts_replay = parts_replay
+        self.parts_replay = parts_replay
         self.calls = 0
+        #: Whether each kind has had a call before it comes here.
+        self.is_warm = False
         #: By cause, the latest reason for which a call was not graphed whole.
         self.reasons: dict[Cause, Mismatch] = {}
         self._kinds: dict[Hashable, Kind] = {}
         self._refusals: dict[Hashable, Refusal] = {}
         self._spent, self._has_given_back = 0.0, False
-        self._churn = self._replays = self._new_in_a_row = self._next_trial = 0
+        self._churn = self._in_a_row = self._replays = self._new_in_a_row = self._next_trial = 0
         self._constants: dict[Hashable, dict[str, Hashable]] = {}
         self._next_review, self._eager_at_review = REVIEW_INTERVAL, Counter[str]()
 
@@ -128,7 +132,7 @@ class Learner:
             return Kind(call.key, self.calls, stage=Stage.REFUSED, refusal=refusal)
         state = mismatch if mismatch and mismatch.cause in _OF_STATE else None
         key = call.key, state and str(state)
-        kind = self._kinds[key] = self._kinds.pop(key, Kind(key, self.calls))
+        kind = self._kinds[key] = self._kinds.pop(key, Kind(key, self.calls, int(self.is_warm)))
         kind.calls += 1
         _forget_the_oldest(self._kinds)
         replays, self._replays = self._stats.replays - self._replays, self._stats.replays
@@ -182,10 +186,7 @@ class Learner:
         self._next_review, eager = self.calls + REVIEW_INTERVAL, self._stats.eager
         recent, self._eager_at_review = eager - self._eager_at_review, eager.copy()
         causes = [Cause.WARMUP, Cause.CAPTURE_TIME, Cause.ORDER, Cause.HOOK, Cause.STRUCTURE]
-        if (
-            sum(recent[cause] for cause in causes) > REVIEW_INTERVAL / 2
-            and not self._parts_replay()
-        ):
+        if sum(recent[cause] for cause in causes) > REVIEW_INTERVAL / 2 and not self.parts_replay():
             cause = max(causes, key=recent.__getitem__)
             if cause is Cause.WARMUP or cause not in self.reasons:
                 self.reasons[cause] = Mismatch(cause, _SELDOM)
@@ -195,8 +196,7 @@ class Learner:
     def _stage_of(self, kind: Kind, cost: float) -> Stage:
         if kind.calls == 1:
             return Stage.SCATTERED if self._is_scattered() else Stage.NEW
-        rate = (kind.calls - 1) / (self.calls - kind.first_call or 1)
-        if rate * max(self.calls, HORIZON) * REPLAY_SAVING < cost:
+        if is_rare(kind.calls, self.calls - kind.first_call, self.calls, cost):
             return Stage.RARE
         if self._spent + cost > ADVANCE + ALLOWANCE * self.calls + REPLAY_SAVING * self._replays:
             return Stage.UNAFFORDABLE
@@ -206,7 +206,7 @@ class Learner:
         """Parts that gain nothing only cost time, so their trial is then put off."""
         if self._new_in_a_row <= SCATTERED or self.calls < self._next_trial:
             return False
-        if not (self._new_in_a_row - SCATTERED) % TRIAL and not self._parts_replay():
+        if not (self._new_in_a_row - SCATTERED) % TRIAL and not self.parts_replay():
             self._next_trial = max(8 * self.calls, 8 * REFUSAL_LIFE)
             return False
         return True
@@ -220,12 +220,18 @@ class Learner:
         _forget_the_oldest(self._constants)
         changed = [path for path, key in call.constants.items() if earlier.get(path) != key]
         self._churn = max(self._churn - replays, 0) + bool(is_new and (state or changed))
-        if self._churn < CHURN_LIMIT:
+        self._in_a_row = self._in_a_row + 1 if is_new and (state or changed) and not replays else 0
+        if self._churn < CHURN_LIMIT and self._in_a_row < CHANGES_IN_A_ROW:
             return None
-        self._churn = 0
+        self._churn = self._in_a_row = 0
         if state:
             return _keeps_changing(state)
         return Mismatch(Cause.CONSTANT, f"`{changed[0]}` has a new value on most calls")
+
+
+def is_rare(count: int, span: int, calls: int, cost: float) -> bool:
+    """Say whether a kind that has come so often within a span of all calls would not repay this."""
+    return (count - 1) / (span or 1) * max(calls, HORIZON) * REPLAY_SAVING < cost
 
 
 def device_obstacle() -> Mismatch | None:

@@ -87,8 +87,12 @@ class _Collections:
 _collections = _Collections()
 
 
-def register(holder: Holder) -> None:
+def collect_earlier_handles() -> None:
+    """Call this before a new handle's holders are made."""
     _collections.collect_if_due()
+
+
+def register(holder: Holder) -> None:
     _collections.stats.append((holder.stats, 0))
     _holders.add(holder)
 

@@ -5,15 +5,21 @@ from __future__ import annotations
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .._core.fallbacks import Reporter, Stats
-from ..errors import Cause
+from .._tape.account import Kind
+from ..errors import Cause, Mismatch
+from .blockers import FOR_PARTS
 from .budget import MemoryBudget
-from .step_runner import StepRunner
+from .live import LiveRunner
+from .live_model import LiveTree
+from .live_step import LiveStep
 from .unit import Unit
 from .unit_tree import UnitTree
 
+#: A line of the program is listed if it has mattered within this many runs.
+RECENT = 64
 _NO_CALLS = (
     "Nothing that could get a graph has been called yet. One of torch's single layers, such as a"
     " Linear, gets none by itself. Calls that torch.compile traces do not count either: to graph a"
@@ -26,7 +32,7 @@ def of_model(tree: UnitTree) -> str:
         return _NO_CALLS
     alike: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
-        alike[re.sub(r"(?<=[.\[])\d+(?=[.\]]|$)", "*", unit.name)].append(unit)
+        alike[_any_number(unit.name)].append(unit)
     # A reason that the modules around the culprit share is given once, for all of them.
     labels: dict[tuple[Cause, str], list[str]] = defaultdict(list)
     for pattern, group in alike.items():
@@ -34,34 +40,83 @@ def of_model(tree: UnitTree) -> str:
             some = [unit for unit in group if cause in unit.learner.reasons]
             reason = some[0].learner.reasons[cause]
             labels[reason.cause, str(reason)].append(_label(pattern, some))
+    blockers = (unit.blocker for unit in units if isinstance(tree, LiveTree))
+    live = {(b.cause, str(b)): b for b in blockers if b and b.cause not in FOR_PARTS}
     spared = sum(unit.graphs.spared_seconds for unit in units)
     graphed = [line for name, group in alike.items() for line in _graphed(name, group)]
     eager = [
         f"  {', '.join(names)}: {_advised(tree.shared.reporter, cause, words)}"
         for (cause, words), names in labels.items()
+        if (cause, words) not in live
     ]
     return "\n".join(
         [
             f"{sum((unit.stats for unit in units), Stats())}.",
             f"{_costs(tree.shared.budget)} Replays have saved the host about {spared:.1f} s.",
-            *(["Graphed:", *graphed] if graphed else []),
-            *(["Eager:", *eager] if eager else []),
+            *_section("Graphed", graphed),
+            *(
+                _of_live(tree.live, live.values(), eager)
+                if isinstance(tree, LiveTree)
+                else _section("Eager", eager)
+            ),
         ]
     )
 
 
-def of_step(runner: StepRunner) -> str:
+def of_step(runner: LiveStep) -> str:
     graphs = list(runner.graphs)
     lines = [f"{runner.name}, tier: {runner.tier}. {runner.stats}."]
-    if graphs:
-        lines.append(f"{len(graphs)} kind(s) of step. {_costs(runner.graphs.budget)}")
-    outcomes = (part.graph.brancher.outcome for graph in graphs for part in graph.parts)
+    if runner.graphs.budget.capture_seconds:
+        kinds = f"{len(graphs)} kind(s) of step. " * bool(graphs)
+        lines.append(kinds + _costs(runner.graphs.budget))
+    outcomes = (graph.captured.brancher.outcome for graph in graphs)
     lines += (f"A graph has {outcome}." for outcome in outcomes if outcome.branches > 1)
+    obstacles = [each for reasons in runner.obstacles.values() for each in reasons]
     for reason in runner.learner.reasons.values():
-        lines.append(f"Slower: {_advised(runner.reporter, reason.cause, str(reason))}")
-    for tree in runner.units.trees:
+        if reason not in obstacles:
+            lines.append(f"Slower: {_advised(runner.reporter, reason.cause, str(reason))}")
+    lines += _of_live(runner.live, obstacles, [])
+    for tree in (each for each in runner.units.trees if each.used):
         lines += ["Modules:", textwrap.indent(of_model(tree), "  ")]
     return "\n".join(lines)
+
+
+def _of_live(live: LiveRunner, obstacles: Iterable[Mismatch], eager: list[str]) -> Iterator[str]:
+    """Say what is skipped, what is live and what is eager."""
+    account, tally = live.account, live.account.tally
+    if kernels := tally.replayed + tally.eager + tally.waiting:
+        yield (
+            f"In its last live call, {tally.replayed} of {kernels} operators replayed"
+            f" ({tally.replayed / kernels:.0%}), and the Python of {tally.skipped} of"
+            f" {tally.live} torch calls was skipped."
+        )
+
+    def noted(kind: Kind, runs: int) -> list[str]:
+        found = (_with_line(words, line) for words, line in account.recent(kind, runs))
+        return [f"  {each}." for each in dict.fromkeys(found)]
+
+    inner = (each for reasons in live.tape.skipper.live.values() for each in reasons)
+    why = dict.fromkeys(f"  {each}." for each in (*obstacles, *inner))
+    refused = [f"  {name}: {reason}." for name, reason in live.refusals()]
+    yield from _section("Skipped", [_any_number(each) for each in noted(Kind.SKIPPED, RECENT)])
+    yield from _section("Live, because", list(why))
+    yield from _section("Graphs end at", noted(Kind.CUT, RECENT))
+    yield from _section(
+        "Eager", [*eager, *noted(Kind.EAGER, RECENT), *noted(Kind.NEW, 1), *refused]
+    )
+
+
+def _with_line(words: str, line: str) -> str:
+    subject, comma, reason = words.partition(", as ")
+    return f"{subject}{line}{comma}{reason}"
+
+
+def _any_number(name: str) -> str:
+    return re.sub(r"(?<=[.\[])\d+(?=[.\] ]|$)", "*", name)
+
+
+def _section(title: str, lines: Sequence[str]) -> list[str]:
+    return [f"{title}:", *dict.fromkeys(lines)] if lines else []
 
 
 def _costs(budget: MemoryBudget) -> str:

@@ -21,11 +21,12 @@ from .._graphs.records import CapturedLayer
 from .._graphs.shared_buffers import SharedBuffers
 from .._layers.plan import ParameterStaging
 from ..errors import Mismatch
-from . import attach, preflight
+from . import attach, memory_pressure, preflight, unit_tree
 from .buckets import Bucket, segments
 from .call_tracer import CallTracer
 from .frontend import Frontend
 from .graphed_callable import GraphedCallable
+from .live_model import LiveTree
 
 _WORKED_OUT = ("modules", "sample_args", "sample_kwargs", "_order", "_num_layers_per_chunk")
 _PER_MODULE = ("enabled", "fp8_enabled", "capture_time_hooks")
@@ -42,8 +43,9 @@ def capture_layers(
     given: Iterable[nn.Module],
     runs: Sequence[Callable[[], Any]],
     options: dict[str, Any],
-) -> list[GraphedCallable]:
-    """Trace the runs, capture their calls through `driver`, and install a callable on each."""
+) -> tuple[list[GraphedCallable], LiveTree | None]:
+    """Trace the runs, capture their calls through `driver`, and install a callable on each layer.
+    Those with an obstacle run live instead, in the tree that is returned too."""
     layers = _checked(given, runs, options)
     preflight.check_before_runs(driver, len(layers), options)
     policy, names = Policy.chosen(options.get("on_fallback")), arguments.names_of(layers)
@@ -54,8 +56,11 @@ def capture_layers(
     with contextlib.ExitStack() as stack:
         for layer, adapter in zip(layers, adapters, strict=True):
             stack.enter_context(assigned(layer, **adapter.attributes()))
-        buckets = list(filter(None, map(CallTracer(layers, adapters).trace, runs)))
+        buckets = list(filter(None, map((tracer := CallTracer(layers, adapters)).trace, runs)))
         _require_a_call_of_each(names, buckets)
+        live = set() if options.get("capture_time_hooks") else tracer.waiting
+        calls = ([call for call in each if layers[call.layer] not in live] for each in buckets)
+        buckets = list(filter(None, calls))
         for layer, adapter in zip(layers, adapters, strict=True):
             stack.enter_context(torch_private.hooks_lifted(layer))
             stack.enter_context(patched(layer, **adapter.attributes_for_capture()))
@@ -65,6 +70,7 @@ def capture_layers(
         for variants in segments(buckets):
             collector.capture_variants(variants, options, pool)
             pool = None
+        memory_pressure.collect_earlier_handles()
         callables = [
             (
                 functools.partial(_CacheFilling, adapter)
@@ -75,7 +81,17 @@ def capture_layers(
         ]
     for graphed, adapter in zip(callables, adapters, strict=True):
         attach.install(graphed, adapter.attributes())
-    return callables
+    live |= {
+        layer for layer in layers if any(r.eager and r.obstacle for r in collector.records[layer])
+    }
+    if not live:
+        return callables, None
+    chosen = {name: options[name] for name in options.keys() & unit_tree.OPTIONS}
+    roots = [layer for layer in layers if layer in live]
+    tree = LiveTree(
+        driver, roots, {"audit": False, **chosen}, [names[layers.index(r)] for r in roots]
+    )
+    return [tree.unit_of(each.module) if each.module in live else each for each in callables], tree
 
 
 class _CacheFilling(GraphedCallable):

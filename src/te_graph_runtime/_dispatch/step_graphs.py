@@ -18,19 +18,54 @@ GRAPHS_OF_A_KIND, KEPT_SURVEYS = 8, 16
 FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8, Cause.LIBRARY)
 
 
-class StepGraphs:
-    """The graphs lie in one pool. A step leaves nothing there but gradients, which are lent, so its
-    graphs may replay in any order."""
+class StepPool:
+    """The pool of some steps' graphs. They leave nothing there but gradients, which are lent, so
+    they may replay in any order."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
+        self.budget, self.gradients = budget, SharedGradients()
+        self._owners: dict[StepGraph, StepGraphs] = {}
+        self._renew()
+
+    def for_a_capture(self) -> Pool:
+        self.budget.make_room(0, 0, None)  # This sets the default limit.
+        return Pool.of(self._pool.handle)
+
+    def add(self, graph: StepGraph, owner: StepGraphs) -> None:
+        self._owners[graph] = owner
+        self._pool.add(graph)
+
+    def fits(self) -> bool:
+        return self.budget.make_room(0, 0, self._pool)
+
+    def remove(self, graph: StepGraph) -> None:
+        del self._owners[graph]
+        graph.captured.destroy()
+        self._pool.remove(graph)
+        if not self._owners:  # The allocator gives a pool back only as a whole.
+            self._renew()
+
+    def forget_loans(self) -> None:
+        self.gradients.lent = self.gradients.lent if self._owners else None
+
+    def _renew(self) -> None:
+        self._pool = BudgetedPool[StepGraph](self.budget, self._evict)
+
+    def _evict(self, graph: StepGraph) -> None:
+        self._owners[graph].free(lambda each: each is graph)
+
+
+class StepGraphs:
+    """Those of one function."""
+
+    def __init__(self, pool: StepPool) -> None:
         #: By the key of a call, a graph for each state of what it reads, the newest first.
         self.by_key: dict[Hashable, dict[StepGraph, StepAuditor | None]] = {}
         self.surveys: list[StepSurvey] = []
-        self.budget, self.gradients = MemoryBudget(limit), SharedGradients()
-        self._pool = BudgetedPool[StepGraph](self.budget, self._remove)
+        self.pool, self.budget, self.gradients = pool, pool.budget, pool.gradients
 
     def __iter__(self) -> Iterator[StepGraph]:
-        return iter(self._pool.members[:])
+        return iter([graph for each in self.by_key.values() for graph in each])
 
     def select(self, call: StepCall) -> StepGraph | Mismatch | None:
         mismatch = None
@@ -55,17 +90,13 @@ class StepGraphs:
     def keep(self, survey: StepSurvey) -> None:
         self.surveys = [survey, *self.surveys[: KEPT_SURVEYS - 1]]
 
-    def pool(self) -> Pool:
-        self.budget.make_room(0, 0, None)  # This sets the default limit.
-        return Pool.of(self._pool.handle)
-
     def add(self, graph: StepGraph, auditor: StepAuditor | None) -> bool:
         """Say whether all graphs still fit into the budget."""
         others = self.by_key.get(graph.key, {})
         self.by_key[graph.key] = {graph: auditor, **others}
-        self._pool.add(graph)
+        self.pool.add(graph, self)
         self.free(list(others)[GRAPHS_OF_A_KIND - 1 :].__contains__)
-        return self.budget.make_room(0, 0, self._pool)
+        return self.pool.fits()
 
     def free(self, is_needless: Callable[[StepGraph], bool]) -> None:
         for graph in filter(is_needless, self):
@@ -89,14 +120,10 @@ class StepGraphs:
         for graph in (each for each in self if is_needless(each.survey)):
             self._remove(graph)
         self.surveys = [survey for survey in self.surveys if not is_needless(survey)]
-        if not self.by_key:
-            self.gradients.lent = None
+        self.pool.forget_loans()
 
     def _remove(self, graph: StepGraph) -> None:
         del self.by_key[graph.key][graph]
         if not self.by_key[graph.key]:
             del self.by_key[graph.key]
-        graph.destroy()
-        self._pool.remove(graph)
-        if not self.by_key:  # The allocator gives a pool back only as a whole.
-            self._pool = BudgetedPool(self.budget, self._remove)
+        self.pool.remove(graph)

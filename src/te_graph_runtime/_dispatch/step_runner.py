@@ -1,4 +1,4 @@
-"""Send each call of a step to the fastest tier that gives eager's result. See Note [Steps]."""
+"""Replay the calls of a step from graphs of the whole, once they have those. See Note [Steps]."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import functools
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from .._core.threads import Unlocked, bypassing, wait_for_turn
 from .._graphs import diagnosis
 from .._steps.arguments import StepCall
 from .._steps.capture import CaptureSettings, StepCapture
-from .._steps.host_calls import optimizers_stepped
+from .._steps.optimizer_calls import optimizers_stepped
 from .._steps.optimizers import CaptureAgain, OptimizerWatch
 from .._steps.replay import StepGraph
 from .._steps.survey import StepSurvey
@@ -35,13 +35,13 @@ from . import collection, memory_pressure
 from .audit import StepAuditor
 from .budget import NO_MEMORY, NO_ROOM
 from .learner import NEVER_TWICE, Kind, Learner, Stage, device_obstacle
-from .step_graphs import FINAL, StepGraphs
-from .step_units import Units
+from .step_graphs import FINAL, StepGraphs, StepPool
 
 #: For this many calls, warm-up calls look out for optimizers. A survey finds later ones.
 LOOKOUT = 32
 #: A kind of call is given up if this many of its surveys were outdated before a capture.
 MOST_SURVEYS = 4
+_OF_PYTHON = Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.MODE, Cause.HOOK
 _OUTDATED = Mismatch(Cause.ATTRIBUTE, "what it uses has changed again by each next call")
 
 
@@ -52,23 +52,28 @@ class _Seen(enum.Enum):
 
 
 class StepRunner:
-    """All that stands behind one `GraphedStep`."""
+    """A call that can have no graph runs eagerly, unless a subclass knows better."""
 
     def __init__(
-        self, function: Callable[..., Any], driver: Callable[..., Any], options: Mapping[str, Any]
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        pool: StepPool,
+        name: str | None = None,
     ) -> None:
         """`options` are the keywords of `graph_step`."""
         self._function, self._parameters = function, Parameters(function)
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = name or getattr(function, "__name__", type(function).__name__)
         self.reporter = Reporter(Policy.chosen(options["on_fallback"]), FOR_STEPS)
         self._audits = is_audited(options["audit"], by_default=True)
-        branching = Branching.chosen(options["branches"], self.reporter, self.name)
+        branching = Branching.chosen(options.get("branches"), self.reporter, self.name)
         self._watches: dict[Any, OptimizerWatch] = {}
-        self._settings = CaptureSettings(self._watches, branching, options["keep_graph"])
-        self.graphs = StepGraphs(options["memory_budget"])
-        self.units = Units(driver, {**options, "on_fallback": "silent", "branches": None})
+        self._settings = CaptureSettings(self._watches, branching, bool(options.get("keep_graph")))
+        self.graphs = StepGraphs(pool)
         self.stats, self.tier = Stats(), Tier.EAGER
-        self.learner = Learner(self.name, self.stats, self.reporter, self.units.have_replayed)
+        self.learner = Learner(self.name, self.stats, self.reporter, bool)
+        #: Why the last call that did not replay can have no graph, if that is so.
+        self.refusal: Mismatch | None = None
         self.is_disabled = self._is_reset = False
         #: By id, the long containers that have come twice in a row, and those of the last call.
         self._lasting: dict[int, Any] = {}
@@ -77,9 +82,9 @@ class StepRunner:
         memory_pressure.register(self)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._is_reset or bypassing or cuda.is_capturing() or te.is_capturing():
+        if self._is_bypassed():
             return self._function(*args, **kwargs)
-        if not self.is_disabled and _is_watched():
+        if not self.is_disabled and modes.is_watched():
             self.stats.eager[Cause.TRANSFORM] += 1
             return self._function(*args, **kwargs)
         call = StepCall(self._parameters, args, kwargs, self._lasting)
@@ -105,13 +110,28 @@ class StepRunner:
             self.graphs.free(bool)
             for table in (self.graphs.surveys, self._watches, self._lasting):
                 table.clear()
-            self.units.reset()
 
     def forget_the_dropped(self) -> None:
         """Let go of the arguments, optimizers and modules that the program no longer has."""
-        dropped = references.kept_only_by(self, self.graphs)
+        with threads.locked():
+            self._forget(references.kept_only_by(self, *self._parts()))
+
+    def watch(self, optimizers: Sequence[Any]) -> bool:
+        """Follow the settings of these from now on. Say whether any of them is new."""
+        own = filter(torch_private.is_own_optimizer, optimizers)
+        new = {each: OptimizerWatch(each) for each in own if each not in self._watches}
+        self._watches |= new
+        return bool(new)
+
+    def _is_bypassed(self) -> bool:
+        return bool(self._is_reset or bypassing or cuda.is_capturing() or te.is_capturing())
+
+    def _parts(self) -> Sequence[object]:
+        """Return those of its own objects that others refer to as well."""
+        return self.graphs, self.graphs.budget, self.learner
+
+    def _forget(self, dropped: Collection[int]) -> None:
         self.graphs.forget(dropped)
-        self.units.forget(dropped)
         for optimizer in [each for each in self._watches if id(each) in dropped]:
             if not any(optimizer in each.survey.updates for each in self.graphs):
                 del self._watches[optimizer]
@@ -125,7 +145,7 @@ class StepRunner:
         self.graphs.free(bool)
 
     def _serve(self, graph: StepGraph, call: StepCall) -> Any:
-        self.tier = Tier.FORWARD_AND_BACKWARD if graph.eager else Tier.WHOLE_STEP
+        self.tier = Tier.WHOLE_STEP
         if (auditor := self.graphs.by_key[call.key][graph]) is None or not auditor.is_due():
             self.stats.replays += 1
             return graph.replay(call)
@@ -152,19 +172,22 @@ class StepRunner:
 
     def _learn(self, call: StepCall, mismatch: Mismatch | None) -> Any:
         """See Note [Life cycle]."""
-        learner, graphs = self.learner, self.graphs
+        learner, graphs, self.refusal = self.learner, self.graphs, None
         if obstacle := device_obstacle():
             learner.report(obstacle, "It runs eagerly")
             return self._eager(obstacle.cause, call)
         self._prepare(call, mismatch)
-        if not learner.refusal_of(call.shapes) and (obstacle := call.obstacle()):
-            learner.refuse(call.shapes, obstacle, is_for_parts=True)
+        if obstacle := call.obstacle():
+            self._refuse(call, [obstacle])
+            return self._fall_back(obstacle, call)
         is_cheap = any(s.family == call.family and s.can_be_borrowed for s in graphs.surveys)
         kind = learner.kind_of(call, mismatch, is_cheap)
         if kind.refusal is not None:
-            return self._leave_to_modules(kind.refusal.reason, call)
+            if kind.refusal.reason.cause in _OF_PYTHON:
+                self._refuse(call, [kind.refusal.reason])
+            return self._fall_back(kind.refusal.reason, call)
         if kind.stage is Stage.SCATTERED:
-            return self._leave_to_modules(NEVER_TWICE, call)
+            return self._fall_back(NEVER_TWICE, call)
         if kind.calls == 2:
             self._forget_earlier_objects(call)
         if kind.stage is Stage.UNAFFORDABLE:
@@ -197,15 +220,8 @@ class StepRunner:
         with optimizers_stepped() as found:
             result = run()
         with threads.locked():
-            self._watch(found)
+            self.watch(found)
         return result
-
-    def _watch(self, optimizers: Sequence[Any]) -> bool:
-        """Say whether any of them is new."""
-        own = filter(torch_private.is_own_optimizer, optimizers)
-        new = {each: OptimizerWatch(each) for each in own if each not in self._watches}
-        self._watches |= new
-        return bool(new)
 
     def _survey(self, kind: Kind, call: StepCall) -> Any:
         self.stats.eager[Cause.WARMUP] += 1
@@ -213,18 +229,25 @@ class StepRunner:
         # What the first has seen may be set-up, or another thread's doing.
         with threads.exclusively() if is_second_look else contextlib.nullcontext():
             result, survey = self._trace(call)
-        if self._watch(survey.found) or (survey.behaviour.has_set_up and kind.seen is None):
+        is_new = self.watch(survey.found)
+        for watch in self._watches.values():
+            watch.look(self.learner.calls)
+        reasons = [*survey.blockers, *self._of_optimizers(survey), *survey.effects]
+        if is_new or (survey.behaviour.has_set_up and kind.seen is None):
             kind.seen = kind.seen or _Seen.SET_UP
-        elif survey.blocker is None and kind.watched >= MOST_SURVEYS:
-            self._refuse(kind, call, _OUTDATED, survey)
-        elif survey.blocker is None:
+        elif not reasons and kind.watched < MOST_SURVEYS:
             kind.seen, kind.watched = None, kind.watched + 1
             self.graphs.keep(survey)
-        elif survey.may_be_chance and not is_second_look:
+        elif reasons == survey.effects != [] and not is_second_look:
             kind.seen = _Seen.EFFECT
         else:
-            self._refuse(kind, call, survey.blocker, survey)
+            self._give_up(kind, call, reasons or [_OUTDATED], survey)
         return result
+
+    def _of_optimizers(self, survey: StepSurvey) -> Iterator[Mismatch]:
+        for watch in map(self._watches.__getitem__, survey.updates):
+            if why := watch.obstacle():
+                yield Mismatch(Cause.OPTIMIZER, f"{watch.name} cannot be captured, as {why}")
 
     def _forget_earlier_objects(self, call: StepCall) -> None:
         known = {id(each) for survey in self.graphs.surveys for each in survey.objects}
@@ -240,7 +263,10 @@ class StepRunner:
 
     def _capture(self, kind: Kind, call: StepCall, survey: StepSurvey) -> Any:
         start, graphs, is_borrowed = time.perf_counter(), self.graphs, survey.key != call.key
-        pool, failure = graphs.pool(), None
+        if reasons := list(self._of_optimizers(survey)):
+            self._give_up(kind, call, reasons, survey)
+            return self._fall_back(reasons[0], call)
+        pool, failure = graphs.pool.for_a_capture(), None
         try:
             graph = StepCapture(survey, self._settings, pool, graphs.gradients).run(
                 self._function, call
@@ -257,7 +283,8 @@ class StepRunner:
             if is_borrowed and failure is not NO_MEMORY:
                 kind.seen = _Seen.DEVIATION
                 return self._survey(kind, call)
-            return self._refuse(kind, call, failure, survey)()
+            self._give_up(kind, call, [failure], survey)
+            return self._fall_back(failure, call)
         self.learner.charge(kind, is_borrowed)
         is_audited = self._audits or graph.first_audit == 1
         if not graphs.add(
@@ -270,42 +297,31 @@ class StepRunner:
             failure = NO_ROOM
         if failure := failure or graph.mismatch(call):
             graphs.free(lambda each: each is graph)
-            return self._refuse(kind, call, failure, survey)()
-        logger.info("Captured %d graph(s) of %s in %.2f s.", len(graph.parts), self.name, seconds)
-        if not self.learner.needs_parts:
-            self.units.reset()
-        if graph.eager:
-            words = "; ".join(
-                f"{name} stays eager, as {why}" for name, (_, why) in graph.eager.items()
-            )
-            is_ddp = all(cause is Cause.OVERLAP for cause, _ in graph.eager.values())
-            reason = Mismatch(Cause.OVERLAP if is_ddp else Cause.OPTIMIZER, words)
-            self._report(reason, "The rest, with the forward and backward, is graphed")
+            self._give_up(kind, call, [failure], survey)
+            return self._fall_back(failure, call)
+        logger.info("Captured %s in %.2f s.", self.name, seconds)
         return self._serve(graph, call)
 
-    def _refuse(self, kind: Kind, call: StepCall, reason: Mismatch, survey: StepSurvey) -> Any:
-        """Return a function that goes on with a call that has not been made yet."""
+    def _give_up(
+        self, kind: Kind, call: StepCall, reasons: Sequence[Mismatch], survey: StepSurvey
+    ) -> None:
         self.learner.forget(kind)
-        self.learner.refuse(call.key, reason, is_for_parts=True)
+        self.learner.refuse(call.key, reasons[0], is_for_parts=True)
         self.graphs.surveys = [each for each in self.graphs.surveys if each is not survey]
-        self.units.note(call.outline, survey.behaviour.modules)
-        return functools.partial(self._leave_to_modules, reason, call)
+        self._note_survey(call, survey)
+        self._refuse(call, reasons)
 
-    def _leave_to_modules(self, reason: Mismatch, call: StepCall) -> Any:
-        cause = reason.cause
-        if not self.units.knows(call.outline):
-            self.stats.eager[cause] += 1
-            result, survey = self._trace(call)
-            self.units.note(call.outline, survey.behaviour.modules)
-            return result
-        has_units = cause is not Cause.NO_CUDA and self.units.cover(call.outline)
-        self.tier = Tier.UNITS if has_units else Tier.EAGER
-        why = "nothing is on a GPU" if cause is Cause.NO_CUDA else "it calls no module"
-        self._report(
-            reason, "Only its modules are graphed" if has_units else f"It runs eagerly, as {why}"
-        )
-        run = self._eager(cause, call)
-        return Unlocked(self.units.run, run) if has_units else run
+    def _note_survey(self, call: StepCall, survey: StepSurvey) -> None:
+        """Learn what can be learnt from the survey of a call that gets no graph."""
+
+    def _refuse(self, call: StepCall, reasons: Sequence[Mismatch]) -> None:
+        """Calls like this one get no graph, for all these reasons."""
+        self.refusal = reasons[0]
+
+    def _fall_back(self, reason: Mismatch, call: StepCall) -> Any:
+        """Go on with a call that gets no graph, and that has not been made yet."""
+        self.refusal = reason
+        return self._eager(reason.cause, call)
 
     def _eager(self, cause: Cause, call: StepCall) -> Unlocked:
         self.stats.eager[cause] += 1
@@ -320,12 +336,6 @@ class StepRunner:
     def _is_compiled(self) -> bool:
         return any(each.behaviour.compiled for each in self.graphs.surveys)
 
-    def _report(self, reason: Mismatch, outcome: str) -> None:
-        """These two are no fallback, as nothing could be faster."""
-        self.learner.reasons[reason.cause] = reason
-        if reason.cause is not Cause.OVERLAP and reason is not NEVER_TWICE:
-            self.learner.report(reason, outcome)
-
 
 def _failure(error: Exception) -> Mismatch:
     if isinstance(error, torch.OutOfMemoryError):
@@ -333,11 +343,3 @@ def _failure(error: Exception) -> Mismatch:
     if isinstance(error, TraceRefusal):
         return error.obstacle
     return Mismatch(Cause.UNCAPTURABLE, f"it {diagnosis.summary(error)}")
-
-
-def _is_watched() -> bool:
-    """Say whether something around the call must see its operators or its saved tensors."""
-    has_hooks = torch_private.saved_tensor_hooks(False) is not None
-    return (
-        has_hooks or modes.is_intercepted() or modes.is_transformed() or torch.is_anomaly_enabled()
-    )

@@ -1,4 +1,4 @@
-"""The tier below a graph of the step: its modules get graphs as under `graph_model`."""
+"""The units of the modules that a live step uses."""
 
 from __future__ import annotations
 
@@ -9,17 +9,24 @@ from typing import Any
 from torch import nn
 
 from .._core.patching import ATTACHMENT
+from .budget import MemoryBudget
 from .learner import REMEMBERED_KINDS
 from .unit import Unit
 from .unit_tree import UnitTree
+
+#: With more gradients than this, overlapping DDP's reduction with the backward is worth more than
+#: having one graph.
+DDP_BYTES = 256 << 20
 
 
 class Units:
     """The trees that one step uses. They replay only inside its calls."""
 
-    def __init__(self, driver: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, driver: Callable[..., Any], options: Mapping[str, Any], budget: MemoryBudget
+    ) -> None:
         """`options` are keywords of `graph_model`."""
-        self._driver, self._options = driver, options
+        self._driver, self._options, self._budget = driver, options, budget
         self.trees: list[UnitTree] = []
         #: By the outline of a call, the outermost modules that it uses.
         self._roots: dict[Hashable, list[weakref.ref[nn.Module]]] = {}
@@ -35,8 +42,8 @@ class Units:
         self._roots[outline] = [weakref.ref(module) for module in modules if module not in inner]
         self._covered.discard(outline)
 
-    def cover(self, outline: Hashable) -> bool:
-        """Attach units to those modules that have no graphs yet. Say whether there are any."""
+    def cover(self, outline: Hashable) -> None:
+        """Attach units to those modules that have no graphs yet."""
         roots: list[nn.Module] = []
         known = () if outline in self._covered else (each() for each in self._roots[outline])
         for root in (each for each in known if each is not None):
@@ -48,10 +55,10 @@ class Units:
             self.trees += of_steps - {*self.trees}
             roots += [] if attached else [root]
         if roots:
-            self.trees.append(tree := UnitTree(self._driver, roots, self._options))
+            self.trees.append(tree := UnitTree(self._driver, roots, self._options, self._budget))
             tree.is_of_a_step = tree.shared.is_disabled = True
+            tree.shared.blockers.least_ddp_bytes = DDP_BYTES
         self._covered.add(outline)
-        return bool(self._roots[outline])
 
     def have_replayed(self) -> bool:
         return any(unit.stats.replays for tree in self.trees for unit in tree.used)

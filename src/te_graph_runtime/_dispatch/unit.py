@@ -33,14 +33,17 @@ from .._adapters.results import AdaptedResult, adapted
 from .._compat import cuda, modes, te, torch_private
 from .._core import call_key, threads, trees
 from .._core.call_key import CallKey
-from .._core.fallbacks import Reporter
+from .._core.fallbacks import Reporter, Stats
 from .._core.log import logger
 from .._core.patching import MISSING
 from .._core.threads import Unlocked, bypassing
 from .._layers import checkpoint
+from .._tape import call_watch
+from .._tape.account import Kind as Note
+from .._tape.tape import Tape, running
 from ..errors import Cause, FallbackError, Mismatch
 from . import memory_pressure
-from .blockers import Blockers, of_failure
+from .blockers import FOR_PARTS, Blockers, of_failure
 from .budget import MemoryBudget
 from .call_capture import CallCapturer, needs_backward
 from .graphed_callable import GraphedCallable
@@ -54,6 +57,7 @@ _MAYBE_WRONG = "Its last replays may have been wrong."
 BLOCKER_LIFE = 64
 #: Only the report names these.
 _NO_FALLBACKS = (Cause.COLLECTIVE, Cause.NO_GAIN)
+_get_ident = threading.get_ident
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -69,6 +73,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class Live(Protocol):
+    """See `LiveRunner`."""
+
+    def takes(self, subject: object, name: str, stats: Stats) -> bool: ...
+
+    def run(self, subject: object, stats: Stats, function: Any, args: Any, kwargs: Any) -> Any: ...
+
+
 @dataclass
 class Shared:
     """What the units of one handle have in common."""
@@ -78,6 +90,8 @@ class Shared:
     blockers: Blockers
     reporter: Reporter
     is_disabled: bool = False
+    #: Runs a forward that has an obstacle.
+    live: Live | None = None
 
 
 class Tree(Protocol):
@@ -121,8 +135,15 @@ class Unit(GraphedCallable):
         #: By mode: a blocker, and the call at which to look again.
         self._blocked: dict[bool, tuple[Mismatch | None, int]] = {}
         self._last_refusal: Mismatch | None = None
+        #: Why the last call that did not replay can have no graph, if that is so.
+        self.refusal: Mismatch | None = None
         self._has_descended: bool | None = None
         self._is_reset = self._has_just_captured = False
+
+    @property
+    def blocker(self) -> Mismatch | None:
+        """What is believed to keep it from being graphed whole in its present mode."""
+        return self._blocked.get(self.module.training, (None,))[0] or self.refusal
 
     @property
     def captured(self) -> Callable[..., Any]:
@@ -135,6 +156,48 @@ class Unit(GraphedCallable):
             return self.__wrapped__(*args, **kwargs)
         if self._is_reset:
             return self.original(*args, **kwargs)
+        if running and running[0].gate.thread == _get_ident():
+            return self._call_under(running[0], args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call_under(self, tape: Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A forward is part of the tape's segments, unless only graphs of its own can hold it."""
+        call = functools.partial(self._count_for, tape, args, kwargs)
+        if tape.gate.is_busy:
+            is_apart = tape.recorder.is_launching or torch_private.backward_id() != -1
+            return self._call(args, kwargs) if is_apart else call()
+        is_live = (blocker := self.blocker) is not None and blocker.cause not in FOR_PARTS
+        if tape.gate.callers is not None or tape.is_for_a_module(self.module, is_live):
+            return tape.outside(call)
+        return tape.call_module(self.module, self.name, self.original, args, kwargs)
+
+    def _count_for(self, tape: Tape, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        replays, eager, was_covered = (
+            self.stats.replays,
+            self.stats.eager.total(),
+            _thread.is_covered,
+        )
+        result, tally = self._call(args, kwargs), tape.account.tally
+        if self.stats.replays > replays:
+            tally.replayed += self._weight
+            tape.account.note(Note.SKIPPED, self.name)
+        elif isinstance(self.module, nn.parallel.DistributedDataParallel):
+            tally.has_eager_update = True
+            tape.account.note(Note.EAGER, "DDP's reduction")
+        elif self.refusal is not None and not was_covered:
+            tally.eager += self._weight if self.stats.eager.total() > eager else 1
+            tape.account.note(Note.EAGER, f"`{self.name}`, as {self.refusal}")
+        elif not was_covered:
+            tally.waiting += self._weight
+            tally.promising += self._weight
+        return result
+
+    @functools.cached_property
+    def _weight(self) -> int:
+        """About the number of its kernels."""
+        return 2 * len([*self.module.modules()]) + 2
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _thread.is_covered or bypassing or te.is_capturing():
             if torch_private.backward_id() == -1:
                 checkpoint.note_eager(self, self._region())
@@ -171,6 +234,18 @@ class Unit(GraphedCallable):
             for variant in self.graphs:
                 self.graphs.remove(variant)
         super().reset()
+
+    def is_in_charge(self) -> bool:
+        """Say whether a call that came now would be its own to serve."""
+        is_off = self._is_reset or self._shared.is_disabled or self._disabling
+        return not (is_off or _thread.is_covered or bypassing or te.is_capturing())
+
+    def retire(self) -> None:
+        """Free the graphs that no backward needs. The others go with the last of their calls."""
+        with threads.locked():
+            self.graphs.free(bool)
+            for variant in self.graphs:
+                variant.pool.remove(variant)
 
     def _give_back(self) -> None:
         if not checkpoint.will_replay(self):
@@ -216,6 +291,7 @@ class Unit(GraphedCallable):
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
+        self.refusal = None
         if mismatch and mismatch.cause in (Cause.DISABLED, Cause.TRANSFORM):
             return self._eager(mismatch.cause, region, args, kwargs)
         if mismatch and mismatch.cause is Cause.BACKWARD:
@@ -233,6 +309,7 @@ class Unit(GraphedCallable):
         else:
             outcome = self._learn(mismatch, args, kwargs)
         if type(outcome) is Mismatch:
+            self.refusal = outcome
             return self._leave_to_parts(outcome, region, args, kwargs)
         if self._has_descended is not False and not self.learner.needs_parts:
             self._has_descended = False
@@ -317,7 +394,8 @@ class Unit(GraphedCallable):
         return result
 
     def _refused(self, reason: Mismatch, is_for_parts: bool) -> Cause | Mismatch:
-        if reason.cause not in _NO_FALLBACKS and reason is not self._last_refusal:
+        self.refusal, is_live = reason, is_for_parts and reason.cause not in FOR_PARTS
+        if reason.cause not in _NO_FALLBACKS and not is_live and reason is not self._last_refusal:
             self._last_refusal = reason
             self.learner.report(
                 reason, "Only its parts are graphed" if is_for_parts else "Such calls run eagerly"
@@ -352,10 +430,6 @@ class Unit(GraphedCallable):
             return self._blocker(is_urgent=True) or hook
         self._shared.blockers.reveal(culprit, self.module.training, blocker)
         self._blocker(is_urgent=True)
-        if blocker.cause not in _NO_FALLBACKS:
-            self.learner.report(
-                blocker, "That stays eager, and only parts around it can be graphed"
-            )
         return blocker
 
     def _leave_to_parts(
@@ -365,11 +439,21 @@ class Unit(GraphedCallable):
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Run eagerly with the units inside in charge. It counts only if none of them is called."""
+        """Run live, or else eagerly with the units inside in charge. That counts only if none of
+        them is called."""
         if not self._has_descended:
             self._has_descended = True
             self.tree.attach_inside(self.module)
         checkpoint.note_eager(self, region)
+        live = self._shared.live if blocker.cause not in FOR_PARTS and region is None else None
+        if (
+            live
+            and not torch_private.in_function_forward()
+            and live.takes(self, self.name, self.stats)
+        ):
+            if (cache := _thread.caches.get(self)) is not None:
+                args, kwargs = huggingface.with_cache(args, kwargs, cache)
+            return Unlocked(live.run, self, self.stats, self.original, args, kwargs)
 
         def run() -> Any:
             calls = self._shared.budget.calls
@@ -406,3 +490,12 @@ class Unit(GraphedCallable):
             return None if region.is_under_hooks else super()._select_again(*details)
         except FallbackError:
             return None
+
+
+for _method in (
+    Unit.__call__,
+    Unit._call_under,
+    vars(Unit)["blocker"],
+    vars(GraphedCallable)["original"],
+):
+    call_watch.make_quiet(getattr(_method, "fget", _method))

@@ -19,8 +19,8 @@ from .budget import MemoryBudget
 from .call_capture import CallCapturer
 from .unit import Shared, Unit
 
-_OPTIONS = {"memory_budget", "on_fallback", "audit", "branches", "direct_param_grads", "keep_graph"}
-_OPTIONS |= {"retain_graph_in_backward"}
+OPTIONS = {"memory_budget", "on_fallback", "audit", "branches", "direct_param_grads", "keep_graph"}
+OPTIONS |= {"retain_graph_in_backward"}
 
 
 class UnitTree:
@@ -29,10 +29,16 @@ class UnitTree:
     is_of_a_step = False
 
     def __init__(
-        self, driver: Callable[..., Any], roots: Sequence[nn.Module], options: Mapping[str, Any]
+        self,
+        driver: Callable[..., Any],
+        roots: Sequence[nn.Module],
+        options: Mapping[str, Any],
+        budget: MemoryBudget | None = None,
+        names: Sequence[str] = (),
     ) -> None:
-        """`options` are the keywords of `graph_model`."""
-        check_names(options, _OPTIONS, "graph_model", "give graph_layers a run for it.")
+        """`options` are the keywords of `graph_model`. A `budget` takes the place of theirs,
+        and `names` that of the roots' own."""
+        check_names(options, OPTIONS, "graph_model", "give graph_layers a run for it.")
         check(options)
         keywords = dict(options)
         memory_budget = keywords.pop("memory_budget", None)
@@ -40,11 +46,11 @@ class UnitTree:
         keywords["audit"] = is_audited(keywords.get("audit"), by_default=True)
         self.roots = roots
         self._names: dict[nn.Module, str] = {}
-        for root, prefix in zip(roots, arguments.names_of(roots), strict=True):
+        for root, prefix in zip(roots, names or arguments.names_of(roots), strict=True):
             self._names |= {module: name for name, module in root.named_modules(prefix=prefix)}
         self.shared = Shared(
             CallCapturer(driver, keywords, self._count_pools),
-            MemoryBudget(memory_budget),
+            budget or MemoryBudget(memory_budget),
             Blockers(self.name_of),
             Reporter(policy, FOR_MODELS),
         )
@@ -62,6 +68,20 @@ class UnitTree:
         order = {module: index for index, module in enumerate(self._names)}
         units = (unit for unit in self._units.values() if unit.learner.calls)
         return sorted(units, key=lambda unit: order.get(unit.module, len(order)))
+
+    def unit_of(self, module: nn.Module) -> Unit:
+        return self._units.get(module) or self.adopt(module, self.name_of(module))
+
+    def adopt(self, module: nn.Module, name: str) -> Unit:
+        """Return a unit for one more module, which nothing else calls."""
+        self._names[module] = name
+        self._attach(module)
+        return self._units[module]
+
+    def release(self, unit: Unit) -> None:
+        """Let go of one of those. Its graphs last for as long as a backward may need them."""
+        del self._units[unit.module], self._names[unit.module]
+        unit.retire()
 
     def name_of(self, module: nn.Module) -> str:
         return self._names.get(module, type(module).__name__)

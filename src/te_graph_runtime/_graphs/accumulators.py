@@ -52,14 +52,6 @@ class Accumulators:
     def all_run_on(self, raw_stream: int) -> bool:
         return not self._unseen and len(self.streams) == 1 and raw_stream in self.streams
 
-    def order_after(self, stream: torch.cuda.Stream) -> None:
-        """Have their next run come after all that is now queued on a stream."""
-        if self._unseen:
-            stream.synchronize()
-        for handle, other in self.streams.items():
-            if handle != stream.cuda_stream:
-                other.wait_stream(stream)
-
     def have_hooks(self) -> bool:
         """Say whether any has a hook in Python, which must be shown the gradient."""
         if (registered := torch_private.hooks_registered()) != self._registered:

@@ -24,12 +24,6 @@ def without_collections() -> Iterator[None]:
         restore()
 
 
-def as_if_capturing() -> contextlib.AbstractContextManager[None]:
-    """Have libraries take the path that they take in a capture."""
-    found = transformers.capture_test()
-    return patched(found[0], **found[1]) if found else contextlib.nullcontext()
-
-
 @contextlib.contextmanager
 def capture_environment(device: int | None, records_grad: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -43,5 +37,6 @@ def capture_environment(device: int | None, records_grad: bool) -> Iterator[None
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # Its checks wait for the GPU.
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        stack.enter_context(as_if_capturing())
+        if found := transformers.capture_test():
+            stack.enter_context(patched(found[0], **found[1]))
         yield

@@ -20,10 +20,6 @@ def over(buffer: UntypedStorage, kept: object, lender: exports.Listener) -> Unty
     return storage
 
 
-def is_lent(storage: UntypedStorage) -> bool:
-    return "buffer" in vars(storage)
-
-
 def note_stream(storage: UntypedStorage, stream: torch.cuda.Stream) -> None:
     """The allocator ignores ``record_stream`` for memory that a storage does not own."""
     vars(storage).setdefault("streams", set()).add(stream)

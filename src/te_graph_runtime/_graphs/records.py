@@ -30,6 +30,9 @@ from .pool import Pool
 from .quantization import QuantizationGuard
 from .rng import RecomputeRng
 
+#: The calls between two audits about double, up to this number.
+LONGEST_INTERVAL = 8191
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class CapturedGraph:
@@ -220,3 +223,9 @@ def first_audit(is_urgent: bool, is_borrowed: bool) -> int:
     """Return the number of the first call of a graph to audit. It `is_urgent` if a kernel may have
     escaped the capture. A graph `is_borrowed` if another's findings were its warm-up."""
     return 1 if is_urgent else 35 if is_borrowed else 9
+
+
+def next_audit(call: int) -> int:
+    """Return the number of the audited call that follows this one. Powers of two would all miss a
+    change that comes on every second or fourth call."""
+    return 4 if call < 4 else call + min(call + 4 - call.bit_length(), LONGEST_INTERVAL)

@@ -98,7 +98,7 @@ class Findings:
         inputs = self.written_inputs, self.exposed_inputs
         code = self.is_compiled, self.may_escape, self.has_own_backward, self.behaviour.library
         is_plain = not any((*state, *inputs, *code, self.rng_plan, self.needs_setup_call))
-        return is_plain and self.obstacle is None and not torch.backends.cudnn.benchmark
+        return is_plain and self.obstacle is None and self.behaviour.is_free_of_shapes
 
     def borrowed(self) -> Findings | None:
         """Return them for another call of the module as it is now, whose tensors may have moved."""

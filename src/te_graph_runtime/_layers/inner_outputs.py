@@ -84,6 +84,15 @@ class InnerOutputs:
         return any(_is_users(hook) for node in nodes for hook in node_hooks.on(node))
 
 
+def note_move(old: Tensor, new: Tensor) -> None:
+    """The contents of a tensor have been moved to another object. If it is an inner output, that
+    object is the one to watch."""
+    inner: Any = getattr(getattr(new.grad_fn, "call", None), "inner_outputs", None)
+    for index, (reference, table) in inner._watched.items() if type(inner) is InnerOutputs else ():
+        if reference() is old:
+            inner._watched[index] = weakref.ref(new), table
+
+
 class _Fed(torch.autograd.Function):
     """An output that was computed from inner ones, or that can have a backward of its own."""
 

@@ -27,7 +27,6 @@ from .._core import fp8_state, memory, threads
 from .._core.patching import assigned, patched
 from .._core.signature import FIRST_MICROBATCH
 from .._graphs import module_state, outputs
-from .._graphs.environment import as_if_capturing
 from .._graphs.records import CapturedLayer
 from .._tracing import generators
 from .._tracing.ledger import Ledger
@@ -114,7 +113,6 @@ class Recomputer:
             stack.enter_context(torch.cuda.device(self._device))
             stack.enter_context(torch_private.without_saved_tensor_hooks())
             stack.enter_context(te.as_if_capturing())
-            stack.enter_context(as_if_capturing())
             for module, was_training in self._eager.modes.items():
                 if module.training is not was_training:
                     stack.enter_context(assigned(module, training=was_training))

@@ -17,11 +17,10 @@ from .._core.signature import Parameters
 from ..errors import Cause, Mismatch
 
 _FP8 = Mismatch(Cause.FP8, "it is called inside TE's autocast")
-_GETTERS = tuple(switches.ALL.values())
 
 
 class StepCall(CallKey):
-    """A step takes tensors on the CPU as inputs too, and parameters by their identity."""
+    """Only the shape of a tensor on the CPU counts, and only the identity of a parameter."""
 
     def __init__(
         self,
@@ -30,10 +29,8 @@ class StepCall(CallKey):
         kwargs: Mapping[str, Any],
         lasting: Collection[int],
     ) -> None:
-        chosen = (
-            each if type(each := getter()) is not list else tuple(each) for getter in _GETTERS
-        )
-        super().__init__(args, kwargs, (*call_key.settings(), *chosen), parameters, lasting)
+        context = *call_key.settings(), *switches.state()
+        super().__init__(args, kwargs, context, parameters, lasting)
         self._anew = functools.partial(StepCall, parameters, lasting=lasting)
 
     def is_input(self, tensor: Tensor) -> bool:
@@ -44,6 +41,11 @@ class StepCall(CallKey):
         """Calls that are equal in this are taken to use the same modules."""
         values = self.leaves.values()
         return *self.leaves, *(id(each) for each in values if isinstance(each, (nn.Module, bool)))
+
+    @property
+    def has_flags(self) -> bool:
+        """Whether other values of its arguments would give it another outline."""
+        return len(self.outline) > len(self.leaves)  # type: ignore[arg-type]
 
     def run(self, function: Callable[..., Any]) -> Any:
         return function(*self.args, **self.kwargs)
@@ -71,6 +73,8 @@ class StepCall(CallKey):
         for path, tensor in self.named_tensors.items():
             if tensor.requires_grad:
                 return Mismatch(Cause.REQUIRES_GRAD, f"`{path}` needs a gradient")
+            if tensor.device.type != cuda.TYPE:
+                return Mismatch(Cause.DEVICE, f"`{path}` is on {tensor.device}")
             if not memory.is_plain(tensor) or tensor.is_nested:
                 return Mismatch(Cause.STRUCTURE, f"`{path}` is no plain, dense tensor")
         for path, value in self.objects.items():
@@ -80,31 +84,24 @@ class StepCall(CallKey):
 
 
 class StaticInputs:
-    """The tensors that a graph reads in the place of a call's. Those for arguments on the CPU are
-    on the GPU as well, so the step's own ``.to(device)`` has nothing left to do."""
+    """The tensors that a graph reads in the place of a call's."""
 
-    def __init__(self, call: StepCall, may_overlap: bool) -> None:
-        """If the step's own copies `may_overlap` with the host's work, so may ours."""
-        self.tensors = [each.to(cuda.TYPE, copy=True) for each in call.tensors]
-        self._may_overlap = may_overlap
+    def __init__(self, call: StepCall) -> None:
+        self.tensors = [each.clone() for each in call.tensors]
         #: The positions of those that the step writes to.
         self.written: list[int] = []
         alike: dict[Any, list[int]] = defaultdict(list)
         for position, (given, static) in enumerate(zip(call.tensors, self.tensors, strict=True)):
-            can_join = given.device == static.device and given.stride() == static.stride()
-            alike[given.dtype if can_join else position].append(position)
+            alike[given.dtype if given.stride() == static.stride() else position].append(position)
         self._single = [(self.tensors[g[0]], g[0]) for g in alike.values() if len(g) == 1]
         self._joint = [([self.tensors[i] for i in g], g) for g in alike.values() if len(g) > 1]
 
     def load(self, given: Sequence[Tensor]) -> None:
         for static, position in self._single:
-            source = given[position]
-            # CUDA has read pageable memory by the time that the copy returns, but not pinned.
-            static.copy_(source, self._may_overlap or not (source.is_cpu and source.is_pinned()))
+            static.copy_(given[position])
         for statics, positions in self._joint:
             torch_private.foreach_copy(statics, [given[position] for position in positions])
 
     def store(self, given: Sequence[Tensor]) -> None:
         for position in self.written:
-            if given[position].device == self.tensors[position].device:
-                given[position].copy_(self.tensors[position])
+            given[position].copy_(self.tensors[position])

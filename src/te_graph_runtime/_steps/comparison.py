@@ -25,14 +25,12 @@ Norms = dict[str, dict[Any, float]]
 
 @threads.exclusively()
 def rehearsed(graph: StepGraph, call: StepCall) -> Norms | None:
-    """Launch the first part and undo that, if that can be undone."""
+    """Launch the graph and undo that, if that can be undone."""
     if graph.state is None:
         return None
-    # cuDNN's generator cannot be set back, and DDP's gradients need the other ranks.
-    for module in graph.survey.behaviour.modules:
-        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-        if is_ddp or (isinstance(module, nn.RNNBase) and module.dropout):
-            return None
+    modules = graph.survey.behaviour.modules
+    if any(isinstance(each, nn.RNNBase) and each.dropout for each in modules):
+        return None  # cuDNN's generator cannot be set back.
     graph.prepare(call)
     state = [memory.bytes_of(storage) for storage in graph.state]
     try:
@@ -41,9 +39,8 @@ def rehearsed(graph: StepGraph, call: StepCall) -> Norms | None:
         return None
     rewinders = list(map(generators.rewinder, (cuda.default_generator(), *graph.generators)))
     try:
-        graph.parts[0].graph.brancher.launch_serially()
-        result = graph.realized_result() if graph.has_result_after_a_launch else ()
-        return _norms(graph, graph.gradients.after_first_part(), result)
+        graph.captured.brancher.launch_serially()
+        return _norms(graph, graph.gradients.after_a_launch(), graph.realized(graph.result))
     finally:
         if state:
             torch_private.foreach_copy(state, saved)

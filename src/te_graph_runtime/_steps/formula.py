@@ -19,7 +19,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 _STEPWISE = "int trunc floor ceil round mod rmod floordiv rfloordiv divmod".split()
 
 
-class Tape:
+class Arithmetic:
     """The operations on some `inputs`, as lines of Python."""
 
     def __init__(self, values: Sequence[float]) -> None:
@@ -65,7 +65,7 @@ class Tape:
 
     def _number(self, value: float, name: str) -> _Number:
         number = _Number(value)
-        number.tape, number.name = self, name
+        number.arithmetic, number.name = self, name
         self._names[value].append(name)
         return number
 
@@ -77,7 +77,7 @@ class Tape:
 
 
 class _Number(float):
-    tape: Tape
+    arithmetic: Arithmetic
     name: str
 
     def __neg__(self) -> float:
@@ -92,13 +92,13 @@ class _Number(float):
 
 def _operation(name: str, is_reflected: bool = False) -> Callable[[_Number, Any], Any]:
     if is_reflected:
-        return lambda own, other: own.tape.apply(name, other, own)
-    return lambda own, other: own.tape.apply(name, own, other)
+        return lambda own, other: own.arithmetic.apply(name, other, own)
+    return lambda own, other: own.arithmetic.apply(name, own, other)
 
 
 def _not_followed(name: str) -> Callable[..., Any]:
     def method(own: _Number, *args: Any) -> Any:
-        own.tape.is_complete = False
+        own.arithmetic.is_complete = False
         return getattr(float, name)(own, *args)
 
     return method

@@ -2,11 +2,8 @@
 
 Gradients that a graph makes lie in its pool, and are *lent*, as in Note [Output ownership]: one
 that anything still refers to moves out before the next launch. A graph that adds to earlier
-gradients does so in their very tensors. If those get replaced, as in accumulation, it is captured
+gradients does so in their very memory. If those get replaced, as in accumulation, it is captured
 again with a *home* outside the pool, into which the earlier gradients are copied.
-
-An optimizer's hook between two parts may clear or replace a gradient that the later part adds to.
-That part's buffer then starts from zero, or from the new gradient.
 """
 
 from __future__ import annotations
@@ -17,11 +14,12 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import storages, torch_private
+from .._compat import exports, storages, torch_private
 from .._core import memory, threads
 from .._graphs import lent_storages
 from ..errors import CaptureError, Cause, Mismatch
@@ -35,15 +33,15 @@ REPLACED = Mismatch(Cause.PARAMETER, "the gradients that it adds to were replace
 class GradBuffers:
     """Static gradients, and the `aliases` of them that are handed out."""
 
-    def __init__(self, statics: Sequence[Tensor], owner: object = None) -> None:
+    def __init__(
+        self, statics: Sequence[Tensor], shared: SharedGradients, owner: object = None
+    ) -> None:
         """`owner` keeps their memory mapped."""
-        self.statics, self._owner = statics, owner
+        self.statics, self.shared, self._owner = statics, weakref.ref(shared), owner
         self._storages: list[UntypedStorage] = []
         storages.keep_attributes(self, self._storages)
         self._storages += map(self._storage_for, statics)
         self.aliases = list(map(_alias, self._storages, statics))
-        #: By the id of an alias.
-        self.positions = {id(alias): at for at, alias in enumerate(self.aliases)}
         self._counters = list(map(storages.use_counter, self._storages))
         self._idle, self._has_streams = self._references(), False
 
@@ -75,9 +73,7 @@ class GradBuffers:
             if storages.swap_memory is None:
                 self.aliases[at].data = self.aliases[at].clone()
             storage = self._storages[at] = self._storage_for(self.statics[at])
-            del self.positions[id(self.aliases[at])]
             self.aliases[at] = _alias(storage, self.statics[at])
-            self.positions[id(self.aliases[at])] = at
             self._counters[at] = storages.use_counter(storage)
         self._has_streams = any(map(lent_storages.has_streams, self._storages))
 
@@ -111,7 +107,7 @@ class SharedGradients:
 
 
 class StepGradients:
-    """What one graph needs of ``.grad`` when it begins, and leaves there after each part."""
+    """What one graph needs of ``.grad`` when it begins, and leaves there."""
 
     def __init__(self, leaves: Sequence[Tensor], shared: SharedGradients) -> None:
         self.leaves, self._shared = leaves, shared
@@ -123,13 +119,11 @@ class StepGradients:
         self._moved = [(leaf, at) for at, leaf in enumerate(filter(self._needs_a_home, present))]
         key = tuple(id(leaf) for leaf, _ in self._moved)
         self._home = shared.homes.get(key) or GradBuffers(
-            [torch.empty_like(_grad_of(leaf)) for leaf, _ in self._moved]
+            [torch.empty_like(_grad_of(leaf)) for leaf, _ in self._moved], shared
         )
         shared.homes[key] = self._home
         homes = {id(leaf): self._home.statics[at] for leaf, at in self._moved}
         self._first = [homes.get(id(leaf), leaf.grad) for leaf in leaves]
-        #: The gradients at the end of each part, while it is captured.
-        self._states: list[list[Tensor | None]] = []
 
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
@@ -149,50 +143,50 @@ class StepGradients:
             stack.callback(torch.clear_autocast_cache)
             yield
 
-    def end_part(self) -> None:
-        self._states.append(list(map(_grad_of, self.leaves)))
+    def note_end(self) -> None:
+        """Call this while the leaves are still shielded."""
+        self._last = list(map(_grad_of, self.leaves))
 
     def finish(
         self,
-        is_used: Callable[[Tensor, int], bool],
+        is_used: Callable[[Tensor], bool],
+        is_written: Callable[[Tensor], bool],
         lasting: Collection[UntypedStorage],
         owner: object,
     ) -> None:
-        """`is_used` says whether a part or a later one uses a tensor. `lasting` is memory that the
+        """The functions say what the graph may do with a tensor. `lasting` is memory that the
         user's variables hold, and `owner` keeps the pool mapped."""
         first, made = self._first, dict[int, tuple[int, Tensor]]()
-        used = {id(grad) for grad in first if grad is not None and is_used(grad, 0)}
-        #: For each part, the leaves whose gradient a later one uses.
-        self._continued = [
-            [p for p, g in zip(self.leaves, grads, strict=True) if g is not None and is_used(g, at)]
-            for at, grads in enumerate(self._states[:-1], 1)
-        ] + [[]]
+        used = {id(grad) for grad in first if grad is not None and is_used(grad)}
         self._moved = [each for each in self._moved if id(self._home.statics[each[1]]) in used]
         moved = {id(leaf) for leaf, _ in self._moved}
-        pairs = [(p, g) for p, g in zip(self.leaves, first, strict=True) if g is not None]
-        fixed = [(leaf, grad) for leaf, grad in pairs if id(grad) in used and id(leaf) not in moved]
-        self._fixed_leaves, self._fixed = [leaf for leaf, _ in fixed], [grad for _, grad in fixed]
-        self._are_in_place = memory.address_check(self._fixed, [g.data_ptr() for g in self._fixed])
-        self._assignments: list[tuple[list[Tensor], list[int], list[tuple[Tensor, Tensor | None]]]]
-        self._assignments = []
-        for before, after in itertools.pairwise([first, *self._states]):
-            self._assignments.append(([], [], []))
-            for leaf, was, now in zip(self.leaves, before, after, strict=True):
-                if now is was:
-                    continue
-                if now is not None and not memory.is_plain(now):
-                    raise CaptureError("A gradient is no plain, dense tensor.")
-                if now is None or now.untyped_storage() in lasting:
-                    self._assignments[-1][2].append((leaf, now))
-                else:
-                    self._assignments[-1][0].append(leaf)
-                    self._assignments[-1][1].append(made.setdefault(id(now), (len(made), now))[0])
-        rows = zip(self.leaves, first, self._states[0], strict=True)
-        self._dropped = [p for p, g, now in rows if g is not now and id(g) not in used]
-        self._dropped = [leaf for leaf in self._dropped if leaf.grad is not None]
-        self._made = GradBuffers([memory.make_weak_ref(grad) for _, grad in made.values()], owner)
-        self._home = self._home if self._moved else GradBuffers([])
-        del self._first, self._states
+        self._writes_home = any(is_written(self._home.statics[at]) for _, at in self._moved)
+        self._visitors: list[tuple[Any, int]] = []
+        pairs = zip(self.leaves, first, strict=True)
+        self._fixed = [leaf for leaf, grad in pairs if id(grad) in used and id(leaf) not in moved]
+        self._are_in_place = memory.place_check(list(map(_grad_of, self._fixed)))
+        #: The leaves that get a gradient from the graph, its position there, and all other leaves
+        #: that get another one.
+        self._receivers: list[Tensor] = []
+        self._positions: list[int] = []
+        self._others: list[tuple[Tensor, Tensor | None]] = []
+        self._dropped: list[Tensor] = []
+        for leaf, was, now in zip(self.leaves, first, self._last, strict=True):
+            if now is was:
+                continue
+            if now is not None and not memory.is_plain(now):
+                raise CaptureError("A gradient is no plain, dense tensor.")
+            if now is None or now.untyped_storage() in lasting:
+                self._others.append((leaf, now))
+            else:
+                self._receivers.append(leaf)
+                self._positions.append(made.setdefault(id(now), (len(made), now))[0])
+            if id(was) not in used and leaf.grad is not None:
+                self._dropped.append(leaf)
+        statics = [memory.make_weak_ref(grad) for _, grad in made.values()]
+        self._made = GradBuffers(statics, self._shared, owner)
+        self._home = self._home if self._moved else GradBuffers([], self._shared)
+        del self._first, self._last
 
     @property
     def home_tensors(self) -> Sequence[Tensor]:
@@ -201,10 +195,7 @@ class StepGradients:
     def mismatch(self) -> Mismatch | None:
         if list(map(operator.is_, map(_grad_of, self.leaves), _NONES)) != self._absent:
             return _OTHERS
-        if self._fixed and not (
-            all(map(operator.is_, map(_grad_of, self._fixed_leaves), self._fixed))
-            and self._are_in_place()
-        ):
+        if self._fixed and not self._are_in_place(list(map(_grad_of, self._fixed))):
             self._shared.needs_homes = True
             return REPLACED
         return None
@@ -216,36 +207,35 @@ class StepGradients:
             self._home.recall([at for _, at in away])
             targets = [self._home.statics[at] for _, at in away]
             torch_private.foreach_copy(targets, [_grad_of(leaf).detach() for leaf, _ in away])
-            for leaf, at in away:
+            # Those that are the program's own stay its gradients, and get the result back.
+            self._visitors = [(leaf.grad, at) for leaf, at in away if self._stays(leaf)]
+            for leaf, at in (each for each in away if not self._stays(each[0])):
                 leaf.grad = aliases[at]
         any(map(setattr, self._dropped, _GRADS, _NONES))
         self._shared.recall()
 
-    def publish(self, part: int, host_calls: Sequence[Callable[[], None]]) -> None:
-        """Leave ``.grad`` as a part does, and make the calls that follow it."""
-        leaves, positions, others = self._assignments[part]
-        any(map(setattr, leaves, _GRADS, map(self._made.aliases.__getitem__, positions)))
-        for leaf, grad in others:
+    def publish(self) -> None:
+        """Leave ``.grad`` as the step does."""
+        if visitors := [(grad, at) for grad, at in self._visitors if self._writes_home]:
+            homes = [self._home.statics[at] for _, at in visitors]
+            torch_private.foreach_copy([grad.detach() for grad, _ in visitors], homes)
+        self._visitors = []
+        grads = map(self._made.aliases.__getitem__, self._positions)
+        any(map(setattr, self._receivers, _GRADS, grads))
+        for leaf, grad in self._others:
             leaf.grad = grad
-        self._shared.lent = self._made
-        places = [self._place_of(_grad_of(leaf)) for leaf in self._continued[part]]
-        for host_call in host_calls:
-            host_call()
-        for leaf, (aliases, at) in zip(self._continued[part], places, strict=True):
-            buffer = aliases[at]  # It is a new one if a host call has exported the gradient.
-            if (grad := leaf.grad) is not buffer:
-                leaf.grad = buffer.zero_() if grad is None else buffer.copy_(grad.detach())
+        if self._receivers:
+            self._shared.lent = self._made
 
-    def _place_of(self, grad: Tensor) -> tuple[Sequence[Tensor], int]:
-        for buffers in (self._made, self._home):
-            if (at := buffers.positions.get(id(grad))) is not None:
-                return buffers.aliases, at
-        return [grad], 0
-
-    def after_first_part(self) -> dict[int, Tensor]:
-        """Return, by the id of a leaf, the gradients that the first part makes."""
-        leaves, positions, _ = self._assignments[0]
-        return {id(p): self._made.statics[at] for p, at in zip(leaves, positions, strict=True)}
+    def after_a_launch(self) -> dict[int, Tensor]:
+        """Return, by the id of a leaf, the gradients that the graph makes."""
+        pairs = zip(self._receivers, self._positions, strict=True)
+        return {id(leaf): self._made.statics[at] for leaf, at in pairs}
 
     def _needs_a_home(self, leaf: Tensor) -> bool:
-        return self._shared.needs_homes or lent_storages.is_lent(_grad_of(leaf).untyped_storage())
+        return self._shared.needs_homes or not self._stays(leaf)
+
+    def _stays(self, leaf: Tensor) -> bool:
+        """Say whether no graph of the pool has lent a leaf its gradient, and may overwrite it."""
+        lender = exports.listener_of(_grad_of(leaf).untyped_storage())
+        return not (isinstance(lender, GradBuffers) and lender.shared() is self._shared)

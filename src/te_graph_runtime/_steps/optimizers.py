@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from .._compat import kernel_scalars, modes, torch_private
 from .._core import trees
 from .._tracing import reads
 from .._tracing.guard import Guard
+from .._tracing.python_trace import Refusal
 from ..errors import CaptureError, Cause, Mismatch
-from . import cohorts, host_calls
+from . import cohorts, optimizer_calls
 from .cohorts import Cohort
 from .group_settings import Group, changed_settings, host_state, is_on_the_device, settings_of
 
@@ -27,7 +28,9 @@ _CAPTURABLE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Rprop, optim.SGD, getattr(optim, "Muon", optim.SGD)),
 )
+NOT_STOCK = "it has hooks, or its step is not one of torch's own"
 _STATE = Mismatch(Cause.OPTIMIZER, "an optimizer's state or parameters were replaced")
+_CUTS_ACROSS = Mismatch(Cause.OPTIMIZER, "an optimizer steps twice, with other parameters")
 _SETTING = Mismatch(Cause.OPTIMIZER, "a setting of an optimizer has changed")
 
 
@@ -51,8 +54,8 @@ class OptimizerWatch:
         self._guard: Guard | None = None
 
     def look(self, call: int) -> None:
-        """Note what has changed. The optimizer's ``step`` must be its own at this time."""
-        self.is_stock = host_calls.is_stock(self.optimizer)
+        """Note what has changed."""
+        self.is_stock = optimizer_calls.is_stock(self.optimizer)
         pairs = zip(self._settings, self.optimizer.param_groups, strict=False)
         for name in {name for pair in pairs for name in changed_settings(*pair)}:
             if call - self.changes.get(name, -SELDOM) < SELDOM:
@@ -80,11 +83,8 @@ class OptimizerWatch:
     def obstacle(self) -> str | None:
         """Say why the step cannot be captured, and what would allow it."""
         optimizer, restless = self.optimizer, ", ".join(map("`{}`".format, sorted(self._restless)))
-        if not self.is_stock:
-            return "it has hooks, or its step is not one of torch's own"
-        for group in optimizer.param_groups:
-            if words := _obstacle_in(optimizer, group):
-                return words
+        if words := obstacle_of(optimizer) if self.is_stock else NOT_STOCK:
+            return words
         if restless and self.misfits >= MOST_MISFITS:
             return f"its {restless} keeps changing, which takes other kernels each time"
         counts = (
@@ -95,6 +95,11 @@ class OptimizerWatch:
         if not kernel_scalars.are_supported() and (restless or any(counts)):
             return "numbers that change from step to step need torch 2.9 and CUDA 12.4 or newer"
         return self.failure
+
+
+def obstacle_of(optimizer: Any) -> str | None:
+    """Say why the step of an optimizer with these settings cannot be captured."""
+    return next(filter(None, (_obstacle_in(optimizer, g) for g in optimizer.param_groups)), None)
 
 
 def _obstacle_in(optimizer: Any, group: Group) -> str | None:
@@ -121,12 +126,11 @@ class CapturedUpdate:
         groups = self._optimizer.param_groups
         self._at_start = list(map(settings_of, groups))
         self._cohorts: list[Cohort] = []
-        self._unbound: list[Cohort] = []
         self._has_misfit = False
         self._guard = watch.state_guard()
 
-    def capture(self) -> Sequence[Cohort] | None:
-        """Capture one call. Return its cohorts, or None if they cut across an earlier call's."""
+    def capture(self) -> None:
+        """Capture one call."""
         optimizer, found = self._optimizer, []
         latest = {id(p): cohort for cohort in self._cohorts for p in cohort.parameters}
         with modes.untraced():
@@ -134,21 +138,19 @@ class CapturedUpdate:
                 for parameters in cohorts.cohorts_in(optimizer, group):
                     earlier, *others = {latest.get(id(each)) for each in parameters}
                     if others:
-                        return None
+                        raise Refusal(_CUTS_ACROSS)
                     found.append((Cohort(optimizer, index, parameters, earlier), index))
         is_live = bool(self._watch.changes) and kernel_scalars.are_supported()
         with self._blaming_the_optimizer():
             for cohort, index in found:
                 cohort.capture(self._at_start[index], is_live)
-        self._cohorts += (new := [cohort for cohort, _ in found])
-        self._unbound += new
-        return new
+        self._cohorts += (cohort for cohort, _ in found)
 
     def bind(self, graph: torch.cuda.CUDAGraph) -> None:
-        """Tie the calls since the last time to the graph that they were captured into."""
+        """Tie the calls to the graph that they were captured into."""
         with self._blaming_the_optimizer():
-            while self._unbound:
-                self._unbound.pop().bind(graph)
+            for cohort in self._cohorts:
+                cohort.bind(graph)
 
     def mismatch(self) -> Mismatch | None:
         if self._guard.mismatch() is not None:
@@ -178,6 +180,10 @@ class CapturedUpdate:
     def load(self) -> None:
         for cohort in self._cohorts:
             cohort.load()
+
+    def count(self) -> None:
+        for cohort in self._cohorts:
+            cohort.count()
 
     @contextlib.contextmanager
     def _blaming_the_optimizer(self) -> Iterator[None]:

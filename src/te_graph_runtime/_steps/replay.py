@@ -1,35 +1,28 @@
-"""The graphs of one kind of step: whether a call may replay them, and that replay."""
+"""The graph of one kind of step: whether a call may replay it, and that replay."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._compat import cuda, torch_private
-from .._core import memory
+from .._core import memory, trees
 from .._core.signature import Layout
 from .._graphs.records import CapturedGraph
 from .._graphs.rng import RecomputeRng
+from .._tracing.ledger import Place, Store
 from ..errors import Cause, Mismatch
 from . import blockers
 from .arguments import StaticInputs, StepCall
 from .gradients import StepGradients
-from .host_values import realized
 from .optimizers import CapturedUpdate
 from .survey import StepSurvey
 
 _ALIASED = Mismatch(Cause.TENSOR, "an argument shares memory with a tensor that the step changes")
-
-
-class Part(NamedTuple):
-    """One graph, and the host calls that follow its launch."""
-
-    graph: CapturedGraph
-    host_calls: list[Callable[[], None]]
 
 
 @dataclass(eq=False)
@@ -43,40 +36,34 @@ class StepGraph:
     inputs: StaticInputs
     gradients: StepGradients
     updates: Sequence[CapturedUpdate]
-    parts: Sequence[Part]
+    captured: CapturedGraph
     rng: RecomputeRng
     #: Those that it may draw from, other than the default one.
     generators: Sequence[torch.Generator]
     result: Any
+    #: The writes of the step's Python, and their values.
+    places: Sequence[tuple[Place, Store]]
+    stored: list[Any]
     #: The lasting memory that it is known to write.
     written: Collection[UntypedStorage]
-    #: All that a launch of its first part may change, or None if that could be anything.
+    #: The lasting tensors there, and those to which eager would give a new version.
+    written_tensors: Sequence[Tensor]
+    versioned: tuple[Tensor, ...]
+    #: All that a launch may change, or None if that could be anything.
     state: Collection[UntypedStorage] | None
     check_libraries: Callable[[], Mismatch | None] | None
-    #: The host calls that launch kernels, each with why it is not captured.
-    eager: Mapping[str, tuple[Cause, str]]
-    #: The number of the host call that ends the first part, counted from 1.
-    first_break: int | None
-    #: Whether the result needs no host call.
-    has_result_after_a_launch: bool
-    #: Memory that must stay allocated.
+    #: The lasting memory that it is known to use, and more that must stay allocated.
+    used: Collection[UntypedStorage]
     kept: Any
     first_audit: int
     count: int = 0
     is_in_flight = False
 
     def __post_init__(self) -> None:
-        updated = {id(tensor): tensor for update in self.updates for tensor in update.tensors()}
-        known = (self.survey.tensors | updated).values()
-        self.written_tensors = tuple(
-            tensor
-            for tensor in known
-            if memory.is_plain(tensor) and tensor.untyped_storage() in self.written
-        )
         self._lasting, self._registered = self.survey.storages, -1
         names = self.survey.behaviour.tensor_attributes  # The call's key has the rest of a layout.
         self._layout = Layout(None, None, names) if names else None
-        self._pool, self._device = self.parts[0].graph.pool, self.parts[0].graph.device
+        self._pool, self._device = self.captured.pool, self.captured.device
 
     @property
     def static_tensors(self) -> Iterable[Tensor]:
@@ -88,8 +75,9 @@ class StepGraph:
         if self.check_libraries and (mismatch := self.check_libraries()):
             return mismatch
         has_new_hooks = self._registered != (registered := torch_private.hooks_registered())
-        if has_new_hooks and blockers.has_hooked_accumulators(self.survey.leaves):
-            return blockers.HOOKED_ACCUMULATOR
+        if has_new_hooks and self.survey.runs_a_backward:
+            if blockers.has_hooked_accumulators(self.survey.leaves):
+                return blockers.HOOKED_ACCUMULATOR
         for update in self.updates:
             if mismatch := (has_new_hooks and update.hooks_mismatch()) or update.mismatch():
                 return mismatch
@@ -100,7 +88,8 @@ class StepGraph:
         if any(map(self.written.__contains__, storages)):
             return _ALIASED
         for position in self.inputs.written:
-            if storages[position] in self._lasting or storages.count(storages[position]) > 1:
+            storage = storages[position]
+            if storage in self._lasting or storage in self.used or storages.count(storage) > 1:
                 return _ALIASED
         return None
 
@@ -114,7 +103,7 @@ class StepGraph:
         return next(filter(None, (check() for check in checks if check)), None)
 
     def prepare(self, call: StepCall) -> None:
-        """Bring to the device all that the graphs read. The step's result stays the same."""
+        """Bring to the device all that the graph reads. The step's result stays the same."""
         if self._pool.raw_stream != (stream := cuda.raw_stream(self._device)):
             self._pool.switch_stream(self._device, stream)
         self.inputs.load(call.tensors)
@@ -127,19 +116,23 @@ class StepGraph:
     def replay(self, call: StepCall) -> Any:
         self.prepare(call)
         self.count += 1
-        for index, (graph, host_calls) in enumerate(self.parts):
-            graph.launch()
-            self.gradients.publish(index, host_calls)
-        torch_private.bump_versions(self.written_tensors)
+        self.captured.launch()
+        self.gradients.publish()
+        for update in self.updates:
+            update.count()
+        torch_private.bump_versions(self.versioned)
         self.inputs.store(call.tensors)
-        return self.realized_result()
+        if self.places:
+            for (place, how), value in zip(self.places, self.realized(self.stored), strict=True):
+                place.store(how, value)
+        return self.realized(self.result)
 
-    def realized_result(self) -> Any:
-        return realized(self.result, self._is_static)
+    def realized(self, value: Any) -> Any:
+        """Rebuild a nested value after a launch, with copies of the static tensors."""
+        return trees.replaced(value, self._copied)
 
-    def destroy(self) -> None:
-        for part in self.parts:
-            part.graph.destroy()
-
-    def _is_static(self, tensor: Tensor) -> bool:
-        return not (memory.is_plain(tensor) and tensor.untyped_storage() in self._lasting)
+    def _copied(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            is_lasting = memory.is_plain(value) and value.untyped_storage() in self._lasting
+            return value if is_lasting else value.clone()
+        return value.value if type(value) is trees.Kept else NotImplemented

@@ -12,30 +12,36 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._compat import cuda, distributed, modes, te, torch_private
+from .._compat import cuda, te
 from .._core import autograd_graph, threads, trees
-from .._graphs.environment import as_if_capturing, without_collections
+from .._core.patching import assigned
+from .._graphs.environment import without_collections
 from .._graphs.rng import Plan, RewindObserver
-from .._tracing import known_operators
+from .._tracing import known_code
 from .._tracing.behaviour import Behaviour, are_alike, lost_by_a_copy
 from .._tracing.guard import Guard
-from .._tracing.ledger import Place, Store
+from .._tracing.ledger import Store
 from .._tracing.python_trace import PythonTrace
 from .._tracing.storage_log import COMMUNICATES
+from .._tracing.waits import WaitWatch
 from ..errors import Cause, Mismatch
 from . import blockers
 from .arguments import StepCall
-from .host_calls import HostCall, Method, intercepted, is_stock, optimizers_stepped
+from .optimizer_calls import Handler, intercepted, optimizers_stepped
+
+_CHANGES_AN_ARGUMENT = Mismatch(
+    Cause.SIDE_EFFECT, "it changes a container that came as an argument"
+)
+_SETS_THE_GENERATOR = Mismatch(Cause.SIDE_EFFECT, "it sets the state of the CUDA generator")
 
 
 @contextlib.contextmanager
-def observing(handle: Callable[[HostCall], Any], optimizers: Collection[Any]) -> Iterator[None]:
-    """Have a step run all its Python on this thread, along the path that a capture takes."""
+def observing(handle: Handler, optimizers: Collection[Any]) -> Iterator[None]:
+    """Have a step run all its Python on this thread."""
     with (
         threads.locked(),
         threads.bypassed(),
         without_collections(),
-        as_if_capturing(),
         intercepted(handle, optimizers),
     ):
         yield
@@ -44,16 +50,15 @@ def observing(handle: Callable[[HostCall], Any], optimizers: Collection[Any]) ->
 @contextlib.contextmanager
 def tracing(
     trace: PythonTrace,
-    handle: Callable[[HostCall], Any],
+    handle: Handler,
     optimizers: Collection[Any],
     inputs: Collection[Tensor] = (),
 ) -> Iterator[None]:
-    """Trace the block, apart from its host calls."""
+    """Trace the block, apart from its optimizers."""
 
-    def untraced(call: HostCall) -> Any:
-        is_traced = call.method is Method.DDP or _has_a_closure(call)
-        with contextlib.nullcontext() if is_traced else trace.paused():
-            return handle(call)
+    def untraced(optimizer: Any, step: Callable[[], Any]) -> Any:
+        with trace.paused():
+            return handle(optimizer, step)
 
     with observing(untraced, optimizers), trace.watching(list(inputs)):
         yield
@@ -64,27 +69,22 @@ class StepSurvey:
 
     behaviour: Behaviour
     guard: Guard
-    #: What the step did under a capture of this kind of call, where host calls are left out.
+    #: What the step did under a capture of this kind of call, where updates are left out.
     captured: Behaviour | None = None
 
     def __init__(self, function: Callable[..., Any], optimizers: Collection[Any]) -> None:
         self._function, self.optimizers = function, optimizers
-        #: What keeps the step from being captured, and whether it may well not happen again.
-        self.blocker: Mismatch | None = None
-        self.may_be_chance = False
+        #: What keeps the step from being captured, and what does but may well not happen again.
+        self.blockers: list[Mismatch] = []
+        self.effects: list[Mismatch] = []
         #: How often it calls each optimizer's step.
         self.updates: Counter[Any] = Counter()
         self.rewinds: Plan = []
-        #: By the owner of a host call, the leaves whose gradient that sets to None.
-        self.cleared: dict[Any, set[Tensor]] = {}
-        self._schedulers: set[Any] = set()
-        #: The places to which its host calls write, and whether DDP is among those.
-        self._host_writes: set[Place] = set()
 
     @property
     def can_be_borrowed(self) -> bool:
-        """Whether nothing in it depends on the shapes, as the timing of cuDNN's algorithms does."""
-        return not (self.rewinds or self.behaviour.compiled or torch.backends.cudnn.benchmark)
+        """Whether nothing in it needs an eager call with the new shapes."""
+        return not self.rewinds and self.behaviour.is_free_of_shapes
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -92,44 +92,41 @@ class StepSurvey:
 
     def trace(self, call: StepCall) -> Any:
         self.key, self.family, self.objects = call.key, call.family, list(call.objects.values())
-        self._trace = trace = PythonTrace({"the step": self._function, **call.objects})
-        host = [t for t in call.tensors if t.device.type != cuda.TYPE and not t.is_inference()]
-        versions = list(map(torch_private.version_of, host))
-        hidden, observer = _HiddenCollectives(), RewindObserver()
+        trace = PythonTrace({"the step": self._function, **call.objects})
+        waits, observer = trace.calls.waits, RewindObserver()
+        self._hidden = WaitWatch(lambda: waits.append(known_code.present_line()))
         with (
             optimizers_stepped() as stepped,
             observer.watching(),
-            hidden
-            if distributed.is_initialized() and hidden.KEEPS_COMPILED_CODE
-            else contextlib.nullcontext(),
+            self._hidden if self._hidden.can_look() else contextlib.nullcontext(),
             tracing(trace, self._note, self.optimizers, call.tensors),
         ):
             result = call.run(self._function)
-        del self._trace
         trace.accesses.use(result, may_be_opaque=True)
         flags = (c for c in trace.ledger.changes() if c.place.key in {"requires_grad"})
         self._flags = [(c.place, c.previous) for c in flags]
         self.adopt(behaviour := Behaviour(trace))
         self.found = stepped + [each for each in behaviour.objects if isinstance(each, Optimizer)]
         self.rewinds = observer.plan
-        self.device_results = len(trees.flatten(result)[0])
+        self.runs_a_backward = self._hidden.has_seen_a_backward or not self._hidden.can_look()
         stored = behaviour.kept([change.value for change in trace.ledger.changes()])
-        self.blocker = (
-            self.blocker
-            or (COMMUNICATES if hidden.groups else None)
-            or blockers.of_objects(behaviour, self.leaves, call)
-            or blockers.of_host_calls(behaviour, self._schedulers, self.updates, self._host_writes)
-            or of_result(result, "returns")
-            or of_result(list(trees.all_tensors(stored)), "keeps")
+        blockers_found = (
+            COMMUNICATES if self._hidden.groups else None,
+            *(
+                Mismatch(Cause.UNCAPTURABLE, f"it waits for the GPU{at}")
+                for at in dict.fromkeys(waits)
+            ),
+            blockers.of_objects(behaviour, self.leaves, call, result),
+            blockers.of_hooks(self.leaves) if self.runs_a_backward else None,
+            blockers.of_updates(behaviour, self.updates),
+            of_result(result, "returns"),
+            of_result(list(trees.all_tensors(stored)), "keeps"),
         )
-        if call.has_changed() or versions != list(map(torch_private.version_of, host)):
-            words = "it changes a container, or a tensor on the CPU, that came as an argument"
-            self._note_chance(Mismatch(Cause.SIDE_EFFECT, words))
-        self._note_chance(behaviour.obstacle)
-        if not observer.has_returned:
-            self._note_chance(
-                Mismatch(Cause.SIDE_EFFECT, "it sets the state of the CUDA generator")
-            )
+        self.blockers += filter(None, blockers_found)
+        self.effects += behaviour.obstacles
+        self.effects += [_CHANGES_AN_ARGUMENT] * call.has_changed()
+        self.effects += [_SETS_THE_GENERATOR] * (not observer.has_returned)
+        del self._hidden
         return result
 
     def adopt(self, behaviour: Behaviour) -> None:
@@ -177,71 +174,20 @@ class StepSurvey:
         twin.key = None  # Its capture is on trial, as that of other shapes is.
         return twin if list(map(id, twin.leaves)) == list(map(id, self.leaves)) else None
 
-    def _note(self, call: HostCall) -> Any:
-        if call.method is Method.OPTIMIZER:
-            self.updates[call.owner] += 1
-        elif call.method is Method.SCHEDULER:
-            self._schedulers.add(call.owner)
-        if call.method in (Method.RATE, Method.DDP) or (
-            call.method is Method.OPTIMIZER and is_stock(call.owner)
-        ):
-            result = call.run()
-        else:
-            result = self._run_traced(call)
-        if call.method not in (Method.RATE, Method.DDP):
-            if result is not None or _has_a_closure(call):
-                words = f"{type(call.owner).__name__} calls a closure, or returns a value"
-                self.blocker = Mismatch(Cause.UNCAPTURABLE, words)
-        return result
-
-    def _run_traced(self, call: HostCall) -> Any:
-        """A capture does not make this call, so the step must not depend on what it writes."""
-        groups = getattr(call.owner, "param_groups", ())
-        lasting = (each.value for each in self._trace.reads.sources.values())
-        tensors = *lasting, *(parameter for group in groups for parameter in group["params"])
-        present = [t for t in tensors if isinstance(t, Tensor) and t.is_leaf and t.grad is not None]
-        own = PythonTrace({"": call.owner}, self._trace.reads)
-        with contextlib.nullcontext() if _has_a_closure(call) else own.watching():
-            result = call.run()
-        changes = own.ledger.changes()
-        self._host_writes.update(c.place for c in changes if c.value is not c.previous)
-        self.cleared.setdefault(call.owner, set()).update(p for p in present if p.grad is None)
-        return result
-
-    def _note_chance(self, reason: Mismatch | None) -> None:
-        if self.blocker is None and reason is not None:
-            self.blocker, self.may_be_chance = reason, True
-
-
-class _HiddenCollectives(modes.TransparentMode):
-    """Finds those inside custom operators, which a capture could not refuse before they begin."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.groups: set[Any] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if known_operators.name_of(func) or modes.schema_of(func).is_collective:
-            return func(*args, **(kwargs or {}))
-        with distributed.noting_groups(self.groups):
-            return func(*args, **(kwargs or {}))
-
-
-def _has_a_closure(call: HostCall) -> bool:
-    values = *call.args, *call.kwargs.values()
-    return any(callable(value) and not isinstance(value, nn.Module) for value in values)
+    def _note(self, optimizer: Any, step: Callable[[], Any]) -> Any:
+        self.updates[optimizer] += 1
+        with assigned(self._hidden, is_on=False):
+            return step()
 
 
 def of_result(result: Any, verb: str) -> Mismatch | None:
     for each in trees.opaque_objects(result):
-        if type(each).__module__ != "numpy":
-            return Mismatch(Cause.STRUCTURE, f"it {verb} a {type(each).__name__}")
+        return Mismatch(Cause.STRUCTURE, f"it {verb} a {type(each).__name__}")
     tensors: list[Tensor] = list(trees.all_tensors(result))
-    if any(tensor.device.type != cuda.TYPE and tensor.is_pinned() for tensor in tensors):
-        return Mismatch(Cause.STRUCTURE, f"it {verb} a tensor in pinned memory")
+    if any(tensor.device.type != cuda.TYPE for tensor in tensors):
+        return Mismatch(Cause.STRUCTURE, f"it {verb} a tensor on the CPU")
     if words := lost_by_a_copy(tensors):
         return Mismatch(Cause.STRUCTURE, f"it {verb} {words}")
-    for tensor in (each for each in tensors if each.grad_fn is not None):
-        if not any(map(torch_private.has_freed_its_buffers, autograd_graph.nodes_behind([tensor]))):
-            return Mismatch(Cause.STORED_HISTORY, f"it {verb} a tensor that awaits a backward")
+    if any(map(autograd_graph.awaits_a_backward, tensors)):
+        return Mismatch(Cause.STORED_HISTORY, f"it {verb} a tensor that awaits a backward")
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._core.patching import patched
-from .formula import Tape
+from .formula import Arithmetic
 from .update_trace import Launch
 
 #: Runs the optimizer's code with these settings, for the step after this count, if it has one.
@@ -26,8 +26,8 @@ class UpdateFormula:
         self._fixed = [(name, value) for name, value in settings.items() if not _floats_in(value)]
         values = [each for name in self._variable for each in _floats_in(settings[name])]
         values = [value * (1 - (2 + at) ** 0.5 / 4096) for at, value in enumerate(values)]
-        tape = Tape([*values, 0.0 if count is None else count + 2])
-        *inputs, next_count = tape.inputs
+        arithmetic = Arithmetic([*values, 0.0 if count is None else count + 2])
+        *inputs, next_count = arithmetic.inputs
         given = iter(inputs)
         traced = {
             name: next(given) if type(value) is float else tuple(next(given) for _ in value)
@@ -40,13 +40,13 @@ class UpdateFormula:
         def item(tensor: Tensor) -> Any:
             if get_ident() != thread:
                 return own(tensor)
-            tape.is_complete &= own(tensor) == float(next_count)
+            arithmetic.is_complete &= own(tensor) == float(next_count)
             return next_count
 
         with patched(Tensor, item=item):
             launches = probe({**settings, **traced}, None if count is None else count + 1)
         self.shape = shape_of(launches)
-        self._formula = tape.formula(numbers_of(launches))
+        self._formula = arithmetic.formula(numbers_of(launches))
 
     def numbers(self, settings: Mapping[str, Any], count: float | None) -> Sequence[float] | None:
         """Return those of the step after `count`, or None if only the optimizer's code can tell."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._compat import megatron, modes, private_code, switches, te, torch_private
 from .._core import memory, patching, trees
-from ..errors import PACKAGE, Cause, Mismatch
+from ..errors import Cause, Mismatch
 from . import known_code, ledger, reads
 from .accesses import Accesses
 from .guard import Guard
@@ -42,7 +42,6 @@ class Behaviour:
         self.asks_grad_mode, self.asks_layout = accesses.asks_grad_mode, accesses.asks_layout
         self.asks_identity, self.has_checkpoints = trace.asks_identity, trace.has_checkpoints
         self.tensor_attributes = frozenset(accesses.tensor_attributes)
-        self.copies_without_waiting = calls.copies_without_waiting
         self.asks_switches = calls.asks_switches
         #: Whether it may launch a kernel that a capture does not see.
         self.may_escape = bool(
@@ -53,12 +52,21 @@ class Behaviour:
         )
         #: The reads that the call itself has outdated.
         self.outdated = [read for read, _ in reads.differences(self.reads, {}, reads.is_same)]
-        #: Why no replay can stand in for it.
-        self.obstacle = trace.obstacle or self._of_writes(changes, accesses, loads_state)
+        #: Why no replay can stand in for it: all the reasons, and the first.
+        self.obstacles = [
+            *trace.obstacles.values(),
+            *self._of_writes(changes, accesses, loads_state),
+        ]
+        self.obstacle = next(iter(self.obstacles), None)
 
     @property
     def objects(self) -> Iterator[Any]:
         return (source.value for source in self.reads.sources.values())
+
+    @property
+    def is_free_of_shapes(self) -> bool:
+        """Whether other shapes need no eager call, in which torch would compile or time kernels."""
+        return not (self.compiled or torch.backends.cudnn.benchmark)
 
     @functools.cached_property
     def modules(self) -> dict[nn.Module, str]:
@@ -151,41 +159,34 @@ class Behaviour:
 
     def _of_writes(
         self, changes: Iterable[Change], accesses: Accesses, loads_state: bool
-    ) -> Mismatch | None:
+    ) -> Iterator[Mismatch]:
         def at(place: Place, otherwise: tuple[str, int] | None = None) -> str:
             site = accesses.sites.get(place, otherwise)
             return " at {}:{}".format(*site) if site else ""
 
         for read in self.outdated:
             site = at(Place(read.owner, read.key if read.is_of_a_place else WHOLE), read.site)
-            return Mismatch(
-                Cause.SIDE_EFFECT, f"it changes `{read.name}`{site}, and reads that too"
-            )
+            yield Mismatch(Cause.SIDE_EFFECT, f"it changes `{read.name}`{site}, and reads that too")
         for place in accesses.restless:
-            return Mismatch(
+            yield Mismatch(
                 Cause.SIDE_EFFECT, f"it changes `{place.name}`{at(place)}, and reads that too"
             )
         containers: set[int] = set()
         for place, how, value, _ in changes:
             name = f"`{place.name}`{at(place)}"
             if how is Store.DATA and not loads_state:
-                return Mismatch(Cause.SIDE_EFFECT, f"it sets the memory of {name}")
+                yield Mismatch(Cause.SIDE_EFFECT, f"it sets the memory of {name}")
             if words := lost_by_a_copy(kept := self.kept(value)):
-                return Mismatch(Cause.SIDE_EFFECT, f"it leaves {words} in {name}")
+                yield Mismatch(Cause.SIDE_EFFECT, f"it leaves {words} in {name}")
             if how is Store.ASSIGN and isinstance(kept, (dict, list, set)):
                 if id(value) in containers:
                     words = f"it leaves one new container in `{place.name}` and elsewhere"
-                    return Mismatch(Cause.SIDE_EFFECT, words)
+                    yield Mismatch(Cause.SIDE_EFFECT, words)
                 containers.add(id(value))
             for each in trees.opaque_objects(kept):
-                # A step's replay works out anew the arrays and numbers that it reads from the GPU.
-                is_rebuilt = not loads_state and type(each).__module__.startswith(
-                    (PACKAGE, "numpy")
-                )
-                if type(each) is not trees.Kept and not is_rebuilt:
+                if type(each) is not trees.Kept:
                     words = f"it leaves a new {type(each).__name__} in {name}"
-                    return Mismatch(Cause.SIDE_EFFECT, words)
-        return None
+                    yield Mismatch(Cause.SIDE_EFFECT, words)
 
 
 def kept_among(known: Reads, value: Any) -> Any:

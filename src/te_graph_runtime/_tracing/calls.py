@@ -66,7 +66,9 @@ class Calls:
         #: By package, the first call of an extension that has not been seen to launch kernels.
         self.extensions: dict[str, str | None] = {}
         self.has_taken_an_address = self.has_locked = self.has_tallied = False
-        self.uses_streams = self.asks_switches = self.copies_without_waiting = False
+        #: The lines at which it reads values from the device by a method that is no operator.
+        self.waits: list[str] = []
+        self.uses_streams = self.asks_switches = False
         #: The ids of the tensors whose identity it has used.
         self.identified: set[int] = set()
         #: Whether the function that is running has been put in the place of one of torch's.
@@ -335,13 +337,14 @@ class Calls:
             if short == "data_ptr":
                 self.has_taken_an_address = True
                 self._extension_gets(args[:1])
+            elif short in ("tolist", "numpy") and args[0].device.type == cuda.TYPE:
+                self.waits.append(self.place())
             elif short == "requires_grad_":
                 accesses.set_attribute(args[0], "requires_grad", None)
             elif "hook" in short:
                 self.hand_on(args)
             if short != "apply":
                 is_left_to_cuda = kwargs.get("non_blocking") and short in ("to", "cuda", "copy_")
-                self.copies_without_waiting |= bool(is_left_to_cuda)
                 values = *args, *kwargs.values()
                 if is_left_to_cuda:
                     values = tuple(itertools.filterfalse(_is_pinned, values))

@@ -45,6 +45,8 @@ ROLES: dict[str, Role] = {
     PACKAGE: Role.FORWARDING,
     **{f"{PACKAGE}.{each}": Role.KNOWN for each in ("_tracing", "_compat", "_core", "_branches")},
     f"{PACKAGE}._core.trees": Role.GUARDED,
+    f"{PACKAGE}._tape": Role.KNOWN,
+    f"{PACKAGE}._tape.segment": Role.INSTALLED,
     **dict.fromkeys(("numpy", "triton", "transformer_engine"), Role.KNOWN),
     **dict.fromkeys(("numpy.random", "numpy.lib.npyio", "numpy.lib._npyio_impl"), Role.INSTALLED),
     "pydantic._internal._dataclasses": Role.KNOWN,  # It builds TE's recipes.
@@ -201,6 +203,25 @@ def line_among(frames: list[tuple[FrameType, int]]) -> str:
     others = [(frame, line) for frame, line in frames if is_users(frame)]
     own = [each for each in others if role_of(each[0].f_globals.get("__name__")) is Role.USER]
     return next((f" at {frame.f_code.co_filename}:{line}" for frame, line in own + others), "")
+
+
+def present_line() -> str:
+    """Do the same for the frames of the running call."""
+    frame: FrameType | None = sys._getframe(1)
+    nearest = None
+    while frame is not None:
+        if (role := _role_of_users(frame.f_globals.get("__name__"))) is Role.USER:
+            break
+        nearest, frame = nearest or (role and frame), frame.f_back
+    else:
+        frame = nearest or None
+    return f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+@functools.cache
+def _role_of_users(name: str | None) -> Role | None:
+    is_foreign = (name or "").partition(".")[0] not in ("torch", PACKAGE)
+    return role if is_foreign and (role := role_of(name)) in (Role.USER, Role.INSTALLED) else None
 
 
 def effect_of(function: str) -> str:

@@ -7,11 +7,13 @@ library's workspace, and write only where their schema says.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._compat import modes
+from .._compat import cuda, modes
 
 #: They hand cuBLAS a workspace, which most of its kernels leave alone.
 PRODUCTS = frozenset("addmm addmv baddbmm bmm dot mm mv".split())
@@ -66,6 +68,7 @@ _IN_ANY_ORDER = frozenset(
     """.split()
 )
 LISTED = _DETERMINISTIC | _IN_ANY_ORDER
+_BY_DATA = frozenset((torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output))
 
 
 @functools.cache
@@ -83,3 +86,19 @@ def is_known(operator: Any) -> bool:
 
 def is_deterministic(operator: Any) -> bool:
     return is_known(operator) and name_of(operator) not in _IN_ANY_ORDER
+
+
+def waits(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Say whether a call of one of torch's own operators brings a value from the device to the
+    host, as far as its declaration and its arguments show."""
+    name, given = name_of(operator), [each for each in args if isinstance(each, Tensor)]
+    if not any(each.device.type == cuda.TYPE for each in given):
+        return False
+    if name == "index":
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
+    if name in ("_to_copy", "copy"):
+        target = given[0].device if name == "copy" else kwargs.get("device") or given[0].device
+        return bool(target.type != cuda.TYPE)
+    if name == "repeat_interleave" and kwargs.get("output_size") is not None:
+        return False
+    return name == "_linalg_check_errors" or not _BY_DATA.isdisjoint(operator.tags)

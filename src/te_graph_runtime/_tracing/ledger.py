@@ -127,7 +127,6 @@ class Ledger:
         self.entries: dict[Place, _Entry] = {}
         #: By the id of a container or a buffer that compiled code may change, the way back.
         self._restorers: dict[int, Callable[[], None]] = {}
-        self._told: dict[Place, Any] = {}
         for place, how, value, _ in expected:
             self.note(place, how, value if how in _GROWING else ())
 
@@ -164,20 +163,8 @@ class Ledger:
                 now = list(itertools.islice(reversed(now), len(additions)))[::-1]
             elif how is not Store.ASSIGN:
                 now = {Store.ADD: additions}.get(how) or _state_of(place, how)
-            if not (now is previous is MISSING) or place in self._told:
+            if not (now is previous is MISSING):
                 yield Change(place, how, now, previous)
-
-    def news(self) -> Iterator[Change]:
-        """Yield what has changed since this was last asked."""
-        for change in self.changes():
-            told = self._told.get(change.place, () if change.how in _GROWING else self)
-            self._told[change.place] = (
-                list(change.value) if change.how in _GROWING else change.value
-            )
-            if change.how not in _GROWING:
-                yield from [change] * (change.value is not told)
-            elif new := change.value[len(told) :]:
-                yield change._replace(value=new)
 
     def undo(self, is_chosen: Callable[[Place], bool] | None = None) -> None:
         for restore in self._restorers.values() if is_chosen is None else ():

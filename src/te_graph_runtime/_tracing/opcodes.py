@@ -81,7 +81,6 @@ FOLLOWED = {name: method for method, names in _FOLLOWED.items() for name in name
 PASSIVE = frozenset(
     "binary call call_unpacked load_attribute load_cell load_global load_super unary".split()
 )
-_RETURNS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _SHUFFLES = ("SWAP", "ROT_TWO", "ROT_THREE", "EXTENDED_ARG")
 _HARMLESS_INTRINSICS = ("INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR")
 
@@ -166,21 +165,16 @@ def _is_added_in_place(instructions: Sequence[dis.Instruction], position: int) -
     return store.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
 
 
-def only_returns(code: CodeType, offset: int) -> bool:
-    """Say whether the result of the call at `offset` is returned and nothing else, by itself or
-    in a tuple, list or dict that is written out."""
-    above, rest = 0, (each for each in dis.get_instructions(code) if each.offset >= offset)
-    _, *following = (each for each in rest if each.opname not in ("EXTENDED_ARG", "PRECALL"))
-    for each in following:
-        if each.opname == "RETURN_VALUE":
-            return not above
-        above += frames.stack_effect(each, False)
-        if each.opname in _RETURNS:
-            above = max(above, 0)
-        elif (
-            above < 1
-            or each.opcode in dis.hasjrel
-            or each.opname in ("COPY", "DUP_TOP", "DUP_TOP_TWO", "NOP")
-        ):
-            return False
-    return False
+def callable_at(step: Step, first_slot: int) -> tuple[Any, Any]:
+    """Return what a call is about to call, and its first argument or None."""
+    top = first_slot + step.top
+    if step.method == "call":
+        first = top - step.argument.operands
+    else:
+        first = top - 2 - step.argument - (frames.VERSION >= (3, 11))
+    function, *given = (
+        each for each in map(frames.at, range(first, top)) if each is not frames.NULL
+    )
+    if step.method != "call":
+        given = given[0] if type(given[0]) in (tuple, list) else []
+    return function, given[0] if given else None

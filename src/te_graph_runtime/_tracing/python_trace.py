@@ -138,8 +138,8 @@ class PythonTrace:
             if not reads.is_value(value):
                 is_argument = not callable(value)
                 self.reads.root(value, name, Cause.CONSTANT if is_argument else Cause.ATTRIBUTE)
-        #: The first thing that no replay could check or repeat.
-        self.obstacle: Mismatch | None = None
+        #: By their words, the things that no replay could check or repeat.
+        self.obstacles: dict[str, Mismatch] = {}
         #: By the id of a code object: that object, and the offsets of the instructions that ran.
         self.path: dict[int, tuple[CodeType, set[int]]] = {}
         #: The ids of the code objects of which it has left out calls that it knew.
@@ -171,6 +171,11 @@ class PythonTrace:
     @property
     def ledger(self) -> Ledger:
         return self.accesses.ledger
+
+    @property
+    def obstacle(self) -> Mismatch | None:
+        """The first of them."""
+        return next(iter(self.obstacles.values()), None)
 
     @contextlib.contextmanager
     def watching(self, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -209,7 +214,7 @@ class PythonTrace:
 
     def restart(self, known: Reads) -> None:
         """Go on to a call's backward: forget its writes, and all reads but these and new ones."""
-        self.accesses.ledger, self.accesses.restless, self.obstacle = Ledger(), [], None
+        self.accesses.ledger, self.accesses.restless, self.obstacles = Ledger(), [], {}
         self.reads.all = dict(known.all)
         self.accesses.followed = self.reads.followed = {}
 
@@ -226,7 +231,7 @@ class PythonTrace:
         return not self.calls.identified.isdisjoint(self._inputs)
 
     def _note(self, cause: Cause, words: str) -> None:
-        self.obstacle = self.obstacle or Mismatch(cause, words)
+        self.obstacles.setdefault(words, Mismatch(cause, words))
         self.accesses.effects += 1
 
     def _stop(self, cause: Cause, words: str) -> None:
@@ -460,14 +465,14 @@ class PythonTrace:
             for slot, name in enumerate(frames.variable_names(frame.f_code)):
                 if name in frame.f_code.co_freevars:
                     self._load_cell(frame, first, (slot, name))
-        rigour, obstacle, self._rigour = self._rigour, self.obstacle, Rigour.OBSERVE
+        rigour, obstacles, self._rigour = self._rigour, dict(self.obstacles), Rigour.OBSERVE
         for expression in dict.fromkeys(expressions):
             with contextlib.suppress(Exception):  # Some are only descriptions.
                 try:
                     eval(code := compile(expression.strip(), "<guard>", "eval"), names)
                 finally:
                     del self.path[id(code)], self._tracers[id(code)]
-        self._rigour, self.obstacle = rigour, obstacle
+        self._rigour, self.obstacles = rigour, obstacles
 
     def _tracer(self, frame: FrameType, known: _Code) -> Callable[..., Any]:
         code, steps, first_slot = frame.f_code, known.steps, frames.first_slot

@@ -30,6 +30,8 @@ class StorageLog(modes.TransparentMode):
         self.used: MutableMapping[UntypedStorage, bool] = weakref.WeakKeyDictionary()
         #: Those that went to an operator whose footprint is not known.
         self.maybe_written: MutableSet[UntypedStorage] = weakref.WeakSet()
+        #: Those written by an operator on lists, which under a mode may leave versions as they are.
+        self.written_in_bulk: MutableSet[UntypedStorage] = weakref.WeakSet()
         #: Those on the host, which the graph's copies read when it is launched.
         self.pinned: list[UntypedStorage] = []
         self.libraries = LibraryUse()
@@ -104,6 +106,8 @@ class StorageLog(modes.TransparentMode):
                         is_written = True
                     if is_external := number not in made:
                         self.used[storage] = is_written or self.used.get(storage, False)
+                        if is_written and tensor is not value:
+                            self.written_in_bulk.add(storage)
                         if is_unknown:
                             self.maybe_written.add(storage)
                     if part.is_cpu and cuda.TYPE != "cpu" and part.is_pinned():

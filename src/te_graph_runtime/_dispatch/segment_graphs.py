@@ -1,0 +1,238 @@
+"""Give the segments of a tape their graphs: as a module gets them, or as a step does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tape.account import Account
+from .._tape.binding import Binding, Lifetimes
+from .._tape.entries import Effect, Ref
+from .._tape.program import Program, Values
+from .._tape.segment import Segment
+from .._tape.updates import update
+from ..errors import Cause, Mismatch
+from . import memory_pressure
+from .budget import MemoryBudget
+from .learner import CAPTURE_COST, is_rare
+from .step_graphs import StepPool
+from .step_runner import StepRunner
+from .unit import Unit
+from .unit_tree import UnitTree
+
+#: A segment that is rare gets graphs all the same once it has come this often.
+OFTEN = 4
+#: One that cannot be captured, with no call to blame, is cut in two. This is done only so often.
+MOST_HALVINGS = 24
+REMEMBERED_STRUCTURES = 1024
+_UNCAPTURABLE = "it cannot be captured"
+
+
+class Family:
+    """The programs of one structure. They differ in their shapes and constants."""
+
+    def __init__(self, run: int) -> None:
+        self.programs: list[Program] = []
+        self.first_run, self.launches = run, 0
+        #: Known from the first launch: whether its outputs await a backward, and if not, the
+        #: positions of those with a history.
+        self.awaits, self.spent = False, list[int]()
+        #: The positions of the inputs whose history must get no edge.
+        self.unreached: list[int] = []
+        self.lifetimes: Lifetimes | None = None
+        self.binding: Binding | None = None
+        self.graphed: Unit | StepRunner | None = None
+        #: Why it is launched eagerly, if that is not for want of a warm-up.
+        self.refusal: Mismatch | None = None
+
+    @property
+    def objects(self) -> Sequence[Any]:
+        """Those that it keeps alive."""
+        return *(self.binding.lasting if self.binding else ()), *self.programs[0].held
+
+
+class SegmentGraphs:
+    """The `Launcher` of one tape."""
+
+    def __init__(
+        self,
+        driver: Callable[..., Any],
+        options: Mapping[str, Any],
+        budget: MemoryBudget,
+        account: Account,
+    ) -> None:
+        """`options` are keywords of `graph_model`."""
+        self._options = {**options, "on_fallback": "silent", "audit": False}
+        self._account, self._budget = account, budget
+        self._tree = UnitTree(driver, [], self._options, budget)
+        self._families: dict[Hashable, Family] = {}
+        self._halvings = 0
+        #: By the leaves that their backward reaches. Segments that add to the same gradients are
+        #: seldom in one run, and no other may have to move those out of its way.
+        self._pools: dict[Hashable, StepPool] = {}
+
+    def __iter__(self) -> Iterator[Family]:
+        return iter(list(self._families.values()))
+
+    def launch(
+        self,
+        program: Program,
+        externals: Sequence[Tensor],
+        leaves: Mapping[int, Tensor],
+        into: Values,
+    ) -> None:
+        tensors = [externals[ref.index] for ref in program.externals]
+        if not program.kernels:
+            into.update(zip(program.externals, tensors, strict=True))
+            return program.evaluate(into, program.wanted)
+        family, variant = program.owner or self._adopt(program, externals, leaves)
+        family.launches += 1
+        if family.binding is None or not family.binding.holds(tensors):
+            if family.lifetimes is None or self._is_rare(family):
+                return self._launch_eagerly(family, program, tensors, into)
+            if not self._bind(family, program, externals, leaves):
+                return self._launch_eagerly(family, program, tensors, into)
+        binding, graphed = family.binding, family.graphed
+        assert binding is not None and graphed is not None
+        inputs, replays = [tensors[at] for at in binding.inputs], graphed.stats.replays
+        with program.outside_its_contexts():
+            if isinstance(graphed, Unit):
+                for at in family.unreached:
+                    inputs[at] = inputs[at].detach()
+                returned = graphed(variant, *inputs)
+            else:
+                inputs = [each.detach() if each.requires_grad else each for each in inputs]
+                returned = graphed((variant, *inputs), {})
+        program.finish(into, tensors, returned, family.spent)
+        if graphed.stats.replays > replays:
+            self._account.tally.replayed += program.kernels
+            family.refusal = None
+        else:
+            self._note_no_replay(family, program)
+        return None
+
+    def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
+        return memory_pressure.run_eagerly(run, lambda: (id(self), kind), bool)
+
+    def forget(self) -> None:
+        for family in self:
+            self._free(family)
+        self._families.clear()
+        self._pools.clear()
+
+    def _adopt(
+        self, program: Program, externals: Sequence[Tensor], leaves: Mapping[int, Tensor]
+    ) -> tuple[Family, int]:
+        tensors = [externals[ref.index] for ref in program.externals]
+        kinds = (
+            (id(t) * isinstance(t, torch.nn.Parameter), t.requires_grad, t.is_leaf, t.dtype)
+            for t in tensors
+        )
+        owners = (id(leaves.get(ref.index)) for ref in program.externals)
+        key = program.structure(), *kinds, *owners
+        if (family := self._families.get(key)) is None:
+            if len(self._families) >= REMEMBERED_STRUCTURES:
+                self._families = {k: f for k, f in self._families.items() if f.graphed}
+            family = self._families[key] = Family(self._account.runs)
+        program.owner = family, len(family.programs)
+        family.programs.append(program)
+        return program.owner  # type: ignore[no-any-return]
+
+    def _is_rare(self, family: Family) -> bool:
+        runs = self._account.runs
+        is_young = family.launches < OFTEN
+        return is_young and is_rare(family.launches, runs - family.first_run, runs, CAPTURE_COST)
+
+    def _launch_eagerly(
+        self, family: Family, program: Program, tensors: Sequence[Tensor], into: Values
+    ) -> None:
+        tally, is_first = self._account.tally, family.lifetimes is None
+        tally.waiting += program.kernels
+        tally.promising += program.kernels * (family.launches > 1)
+        into.update(zip(program.externals, tensors, strict=True))
+        kept = {*program.wanted, *program.outputs}
+        self.run_eagerly(lambda: program.evaluate(into, kept), id(program))
+        if is_first and not ((awaiting := program.awaiting(into)) and program.split_for(awaiting)):
+            family.awaits, family.lifetimes = bool(awaiting), Lifetimes(tensors)
+            with_history = (at for at, ref in enumerate(program.outputs) if into[ref].grad_fn)
+            family.spent = [] if awaiting else list(with_history)
+
+    def _bind(
+        self,
+        family: Family,
+        program: Program,
+        externals: Sequence[Tensor],
+        leaves: Mapping[int, Tensor],
+    ) -> bool:
+        """Say False if the tape had to be cut instead."""
+        assert family.lifetimes is not None
+        self._free(family)
+        tensors, refs = [externals[ref.index] for ref in program.externals], program.externals
+        owners = {at: leaves[ref.index] for at, ref in enumerate(refs) if ref.index in leaves}
+        lasting = family.lifetimes.lasting(tensors) - owners.keys()
+        binding = Binding(family.programs, tensors, lasting, {} if family.awaits else owners)
+        reached = program.reached()
+        if not family.awaits and any(
+            refs[at] in reached and tensors[at].requires_grad for at in binding.inputs
+        ):
+            return not program.cut_autograd_out("it differentiates a tensor that is new each time")
+        objects = {
+            id(each): each for each in (*binding.lasting, *binding.leaves.values(), *program.held)
+        }
+        segment, name = Segment(binding, list(objects.values())), program.name
+        if family.awaits:
+            family.graphed, unreached = self._tree.adopt(segment, name), program.histories.unreached
+            family.unreached = [i for i, at in enumerate(binding.inputs) if refs[at] in unreached]
+        else:
+            pool = self._pool_for(
+                reached, externals if program.end.effect is Effect.BACKWARD else ()
+            )
+            family.graphed = runner = StepRunner(segment.forward, self._options, pool, name)
+            runner.watch([each for each in program.held if isinstance(each, torch.optim.Optimizer)])
+        family.graphed.learner.is_warm, family.binding = True, binding
+        return True
+
+    def _pool_for(self, reached: Collection[Ref], externals: Sequence[Tensor]) -> StepPool:
+        tensors = (externals[ref.index] for ref in reached if externals and ref.entry is None)
+        key = frozenset(id(each) for each in tensors if each.requires_grad)
+        if key not in self._pools:
+            self._pools[key] = StepPool(self._budget)
+        return self._pools[key]
+
+    def _free(self, family: Family) -> None:
+        if isinstance(family.graphed, Unit):
+            self._tree.release(family.graphed)
+        elif family.graphed is not None:
+            family.graphed.reset()
+        family.binding = family.graphed = None
+
+    def _note_no_replay(self, family: Family, program: Program) -> None:
+        assert family.graphed is not None
+        tally, refusal = self._account.tally, family.graphed.refusal
+        tally.waiting += program.kernels
+        if refusal is None or self._cut_around(program, refusal):
+            tally.promising += program.kernels
+        else:
+            tally.cause, family.refusal = refusal.cause, refusal
+
+    def _cut_around(self, program: Program, refusal: Mismatch) -> bool:
+        """Cut the tape so that the rest of a segment gets graphs. Say whether that may help."""
+        culprit, last = program.culprit, program.entries[-1]
+        if refusal.cause is Cause.OPTIMIZER and last.call.function is update:
+            last.make_eager(str(refusal))
+        elif refusal.cause in (Cause.MEMORY, Cause.NO_GAIN, Cause.ORDER):
+            return False
+        elif culprit is not None and culprit.call.effect is not Effect.UPDATE:
+            culprit.make_eager(_UNCAPTURABLE)
+        elif not program.cut_autograd_out(str(refusal)):
+            if len(program.entries) == 1:
+                last.make_eager(_UNCAPTURABLE)
+            elif self._halvings < MOST_HALVINGS:
+                self._halvings += 1
+                program.entries[len(program.entries) // 2 - 1].cut()
+            else:
+                return False
+        return True

@@ -1,0 +1,68 @@
+"""What has become of the torch calls of live Python, for the statistics and the report."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from .._tracing import known_code
+from ..errors import Cause
+
+REMEMBERED_NOTES = 256
+
+
+class Kind(enum.Enum):
+    """What a line of the program is to the tape."""
+
+    SKIPPED = enum.auto()
+    #: A segment ends there, though nothing is launched eagerly for it.
+    CUT = enum.auto()
+    EAGER = enum.auto()
+    #: Its call had not been seen before.
+    NEW = enum.auto()
+
+
+@dataclass
+class Tally:
+    """The counts of one run. Those of kernels count operators, and leave the backward out."""
+
+    #: The calls whose Python was skipped, and the others that were looked up.
+    skipped: int = 0
+    live: int = 0
+    #: The kernels that have replayed, and those of calls that no graph can hold.
+    replayed: int = 0
+    eager: int = 0
+    #: Those that have no graph yet, with the part of them that is on its way to one, and why not.
+    waiting: int = 0
+    promising: int = 0
+    cause: Cause = Cause.WARMUP
+    #: Whether an optimizer or DDP's reduction has run eagerly, and whether a module was traced.
+    has_eager_update: bool = False
+    is_traced: bool = False
+
+    @property
+    def has_refusal(self) -> bool:
+        return self.cause is not Cause.WARMUP
+
+
+class Account:
+    """The present run's `tally`, and notes on the program's lines."""
+
+    def __init__(self) -> None:
+        self.runs, self.tally = 0, Tally()
+        #: By its kind, its words and its line, the last run in which each note held.
+        self.notes: dict[tuple[Kind, str, str], int] = {}
+
+    def begin_run(self) -> None:
+        self.runs, self.tally = self.runs + 1, Tally()
+
+    def note(self, kind: Kind, words: str, line: str | None = None) -> None:
+        key = kind, words, known_code.present_line() if line is None else line
+        if key not in self.notes and len(self.notes) >= REMEMBERED_NOTES:
+            del self.notes[min(self.notes, key=self.notes.__getitem__)]
+        self.notes[key] = self.runs
+
+    def recent(self, kind: Kind, runs: int) -> list[tuple[str, str]]:
+        """Return the words and the line of each note of a kind from the last so many runs."""
+        notes = self.notes.items()
+        return [(w, line) for (k, w, line), run in notes if k is kind and run > self.runs - runs]

@@ -1,0 +1,93 @@
+"""Which externals of a segment its graphs read in place, and which are copied into them."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._compat import exports
+from .program import Program
+
+#: A tensor of this size that is replaced gets new graphs, so many times, before it is copied.
+LARGE_BYTES, MOST_REPLACEMENTS = 16 << 20, 2
+
+
+class Binding:
+    """A segment's externals are `lasting`, gradients of lasting leaves, or else inputs. Each has
+    its position among the program's externals."""
+
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        tensors: Sequence[Tensor],
+        lasting: Collection[int],
+        leaves: Mapping[int, Tensor],
+    ) -> None:
+        self._programs, self._count, self.leaves = programs, len(tensors), leaves
+        self.positions = [at for at in sorted(lasting) if at not in leaves]
+        self.lasting = [tensors[at] for at in self.positions]
+        self.inputs = [at for at in range(len(tensors)) if at not in lasting and at not in leaves]
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        now = list(map(tensors.__getitem__, self.positions))
+        return all(map(operator.is_, now, self.lasting)) or all(map(_will_do, now, self.lasting))
+
+    def run(self, variant: int, inputs: Sequence[Tensor], _: Any) -> tuple[Tensor | None, ...]:
+        given: list[Any] = [None] * self._count
+        grads = ((at, leaf.grad) for at, leaf in self.leaves.items())
+        pairs = zip((*self.positions, *self.inputs), (*self.lasting, *inputs), strict=True)
+        for at, tensor in (*pairs, *grads):
+            given[at] = tensor
+        return self._programs[variant].run(given)
+
+
+class Lifetimes:
+    """Finds out which externals stay the same from one launch to the next. For one that needs no
+    gradient, the same memory is enough, as with ``parameter.data``."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        #: By position. A parameter always lasts, and a tensor with a history never does.
+        self._seen = {at: _weak(each) for at, each in enumerate(tensors) if _may_last(each)}
+        self._looks = 0
+
+    def lasting(self, tensors: Sequence[Tensor]) -> set[int]:
+        """Return their positions, given the tensors of a further launch."""
+        for at, seen in list(self._seen.items()):
+            if seen is None or (_may_last(tensors[at]) and _is_seen(tensors[at], *seen)):
+                continue
+            is_large = tensors[at].nbytes > LARGE_BYTES and _may_last(tensors[at])
+            if is_large and 0 < self._looks <= MOST_REPLACEMENTS:
+                self._seen[at] = _weak(tensors[at])
+            else:
+                del self._seen[at]
+        self._looks += 1
+        return set(self._seen)
+
+
+def _may_last(tensor: Tensor) -> bool:
+    """What other graphs have lent must stay theirs to take back."""
+    return tensor.is_leaf and exports.listener_of(tensor.untyped_storage()) is None
+
+
+def _weak(tensor: Tensor) -> tuple[weakref.ref[Any], int] | None:
+    if isinstance(tensor, nn.Parameter):
+        return None
+    return weakref.ref(
+        tensor if tensor.requires_grad else tensor.untyped_storage()
+    ), tensor.data_ptr()
+
+
+def _is_seen(tensor: Tensor, reference: weakref.ref[Any], address: int) -> bool:
+    subject = tensor if tensor.requires_grad else tensor.untyped_storage()
+    return reference() is subject and tensor.data_ptr() == address
+
+
+def _will_do(now: Tensor, was: Tensor) -> bool:
+    if now is was:
+        return True
+    is_alike = now.data_ptr() == was.data_ptr() and now.shape == was.shape
+    return is_alike and not now.requires_grad and now.stride() == was.stride()

@@ -1,0 +1,90 @@
+"""Which earlier histories each result of a segment leads to.
+
+The graphs of a segment are one node to autograd, with an edge to each input that has a history. A
+backward from any output follows all those edges, and frees what lies behind them. So they must be
+*true*: eager's backward from that output would have gone there as well.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Sequence
+
+from .entries import Entry, Ref
+
+
+class Histories:
+    """Each tensor has a mask, with a bit for each external whose history it leads to."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        externals: Sequence[Ref],
+        outputs: Sequence[Ref],
+        roots: Sequence[Ref],
+    ) -> None:
+        """`externals` are those with a history. A backward from the `roots` follows at once."""
+        self._entries, self._outputs, self.roots = entries, outputs, roots
+        self._masks = {ref: 1 << bit for bit, ref in enumerate(externals)}
+        #: For each call, the masks that it gives.
+        self._changes: list[dict[Ref, int]] = []
+        masks = dict(self._masks)
+        for entry in entries if externals else ():
+            self._changes.append(_masks_after(entry, masks))
+            masks |= self._changes[-1]
+        self._last = masks
+        reached = _union(masks.get(ref, 0) for ref in outputs)
+        #: Those to which no output leads, and which therefore must get no edge.
+        self.unreached = {ref for ref, bit in self._masks.items() if not bit & reached}
+
+    def end_of_a_true_prefix(self) -> Entry | None:
+        """Return the call after which to cut the segment, or None if its own edges are true."""
+        masks = {ref: self._last[ref] for ref in self._outputs if ref in self._last}
+        whole = _union(masks.values())
+        if self.roots and _union(self._last.get(ref.owner, 0) for ref in self.roots) == whole:
+            # That backward uses up all those histories, and all outputs that share in its own.
+            spent = behind(self._entries, self.roots)
+            masks = {ref: mask for ref, mask in masks.items() if not (mask or ref in spent)}
+        if all(mask == whole for mask in masks.values()):
+            return None
+        last_uses = {r.owner: at for at, e in enumerate(self._entries) for r in e.call.refs}
+        last_uses |= dict.fromkeys(self._outputs, len(self._entries))
+        alive: dict[Ref, int] = {}
+        found = None
+        for at, (entry, changes) in enumerate(zip(self._entries[:-1], self._changes, strict=False)):
+            owners = {ref: mask for ref, mask in changes.items() if ref.source is None}
+            alive = {r: m for r, m in (alive | owners).items() if last_uses.get(r, 0) > at}
+            found = entry if len({*alive.values()}) <= 1 else found
+        return found or self._entries[0]
+
+
+def behind(entries: Sequence[Entry], roots: Collection[Ref]) -> set[Ref]:
+    """Return the tensors through which backwards go: from these roots, and among the calls."""
+    found = {ref.owner for ref in roots}
+    for entry in reversed(entries):
+        touched = (ref.owner for ref in (*entry.returned, *entry.promoted) if ref)
+        flows = entry.signature.is_differentiable and not found.isdisjoint(touched)
+        if entry.runs_autograd or flows:
+            found.update(ref.owner for ref in entry.call.refs if _is_joined(ref))
+    return found
+
+
+def _masks_after(entry: Entry, masks: dict[Ref, int]) -> dict[Ref, int]:
+    if not entry.signature.is_differentiable:
+        return {}
+    mask = _union(masks.get(ref.owner, 0) for ref in entry.call.refs if _is_joined(ref))
+    made = (ref for ref in entry.made if ref.source is None and not ref.form.is_leaf)
+    return dict.fromkeys((*made, *entry.promoted), mask)
+
+
+def _is_joined(ref: Ref) -> bool:
+    """Say whether a gradient goes on from a tensor to its owner, as it does not after a detach."""
+    views = (each for each in ref.views() if each.source is not None)
+    return all(
+        each.is_tracked and each.entry and each.entry.call.context.records_grad for each in views
+    )
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)

@@ -1,0 +1,354 @@
+"""Put a torch call off, as the next entry of the tape, or else make it at once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import cuda, modes, switches, te, torch_functions, torch_private
+from .._core import threads
+from .._tracing import known_code
+from .._tracing.memory_trace import tensors_in
+from . import host_data, numbers, signatures
+from .account import Account, Kind
+from .entries import Call, Context, Effect, Entry, Ref, promotions, substituted
+from .pending import Held, Pending, Unusual, constant_token
+from .program import Program, Values
+from .signatures import Signature
+
+#: Beyond this many entries or signatures, the tape starts anew.
+MOST_ENTRIES = 200_000
+#: The segments may fork this often. With more forks, each becomes a cut.
+MOST_FORKS = 2
+#: For this many runs, a call that has not been seen before is no news.
+FIRST_RUNS = 8
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
+_UNDER_A_WATCHER = Signature("something around it must see each operator", 1)
+_HOST_DATA = Signature("it mixes data on the host with tensors on the GPU", 1)
+_OUTSIDE_HISTORY = "it changes the history of an earlier tensor"
+_NEW = "its shapes or numbers are new each time"
+
+
+class Launcher(Protocol):
+    """What has graphs for the segments."""
+
+    def launch(
+        self,
+        program: Program,
+        externals: Sequence[Tensor],
+        leaves: Mapping[int, Tensor],
+        into: Values,
+    ) -> None:
+        """Make a segment's calls, and put its wanted results `into` a dict. `leaves` has, by the
+        number of an external, the leaf whose gradient it is."""
+
+    def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
+        """Calls of one `kind` need the same memory."""
+
+    def forget(self) -> None:
+        """No program that it has been given will come again."""
+
+
+class Recorder:
+    """Everything here runs out of sight of the torch function mode."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        account: Account,
+        aside: Callable[[], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        """Inside `aside`, no call is watched."""
+        self._launcher, self._account, self._aside = launcher, account, aside
+        self.pending = Pending()
+        #: None after anything that may have changed it.
+        self.context: Context | None = None
+        #: How often it has launched, read a value, and met code that is not torch's.
+        self.cuts = self.reads = self.foreign = 0
+        self.is_launching = False
+        #: What was new to it last in this run.
+        self.novelty: Hashable = None
+        self._default_device = torch.device("cpu")
+        self.forget()
+
+    def forget(self) -> None:
+        self._roots: dict[Hashable, Entry] = {}
+        self._root, self.novelty = Entry(), None
+        self._signatures: dict[Hashable, Signature] = {}
+        self._numbers, self._size = numbers.Numbers(), 0
+        #: The calls at which segments have forked, and the number of those forks.
+        self._marks: set[Hashable] = set()
+        self._forks = 0
+
+    def begin_run(self) -> None:
+        self.context = self.novelty = None
+        if self._size > MOST_ENTRIES:
+            self.forget()
+            self._launcher.forget()
+
+    def grow(self) -> None:
+        """Count something that the tape now keeps."""
+        self._size += 1
+
+    def look(self) -> Context | None:
+        """Return the present context, or None if no call may be put off in it. All other settings
+        change only at a cut, so they choose the root."""
+        if not self.pending.has_begun:
+            if _is_watched():
+                return None
+            self.pending.device = device = cuda.present_device()
+            self._default_device = default = torch_functions.default_device()
+            settings = device, default, torch.is_inference_mode_enabled(), switches.state()
+            if (root := self._roots.get(settings)) is None:
+                root = self._roots[settings] = Entry()
+            self.pending.entry = self._root = root
+        self.context = Context.now()
+        return self.context
+
+    def call(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        effect: Effect = Effect.NONE,
+    ) -> Any:
+        pending = self.pending
+        if (context := self.context or self.look()) is None:
+            return self.at_once(function, args, kwargs or {}, _UNDER_A_WATCHER)
+        try:
+            key = pending.key_of(function, context, args, kwargs)
+        except Unusual:
+            key = None
+        if (entry := pending.entry.children.get(key)) is not None:
+            return pending.advance(entry)
+        if (signature := pending.entry.obstacles.get(key)) is not None:
+            return self.at_once(function, args, kwargs or {}, signature)
+        pending.take_back()
+        return self._meet(key is not None, function, args, kwargs or {}, effect)
+
+    def at_once(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], signature: Signature
+    ) -> Any:
+        """Launch all that is pending, and then make a call for the reason in its signature."""
+        if signature.obstacle and (signature.kernels or self.pending.entry.depth):
+            words = f"`{_name_of(function)}`, as {signature.obstacle}"
+            self._account.note(Kind.EAGER if signature.kernels else Kind.CUT, words)
+        self._account.tally.eager += signature.kernels * bool(signature.obstacle)
+        self.reads += signature.obstacle in (signatures.READS, signatures.SIZED_BY_DATA)
+        return self._run(function, functools.partial(function, *args, **kwargs))
+
+    def cut(self, roots: Sequence[Tensor] = ()) -> None:
+        """Launch the pending calls, and fill the placeholders that the program has. `roots` are
+        those of a backward that comes next, and that frees all that it goes through."""
+        pending, self.context = self.pending, None
+        self.cuts += 1
+        end, externals, leaves = pending.entry, pending.externals, pending.gradients
+        pending.unfilled = wanted = pending.wanted() if end.depth else ()
+        spending = tuple([pending.refs[id(t)] for t in roots if pending.is_a_placeholder(t)])
+        pending.clear()
+        if not end.depth:
+            return
+        self._account.tally.live += end.depth
+        if (program := end.programs.get((wanted, spending))) is None:
+            program = self.novelty = Program(end, wanted, spending, externals)
+            end.programs[wanted, spending] = program
+            self._size += end.depth // 8
+        values: Values = {}
+        self.is_launching = True
+        try:
+            with self._aside():
+                self._launcher.launch(program, externals, leaves, values)
+        finally:
+            program.fill(values)
+            pending.unfilled, self.is_launching = (), False
+
+    def _run(self, function: Any, run: Callable[[], Any]) -> Any:
+        self.cut()
+        with self._aside():
+            return self._launcher.run_eagerly(run, (id(function), id(self.novelty)))
+
+    def _meet(
+        self,
+        is_usual: bool,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        effect: Effect,
+    ) -> Any:
+        """Deal with a call that is not on the tape here."""
+        is_torchs, runs = bool(effect) or _is_torchs(function), self._account.runs
+        if not effect and (
+            is_torchs or torch_functions.is_the_profilers(function) or _is_a_descriptors(function)
+        ):
+            if host_data.is_independent(function, args, kwargs, self._default_device):
+                return function(*args, **kwargs)
+        if not is_torchs:
+            self.foreign += (is_foreign := not _is_a_descriptors(function))
+            return self.at_once(function, args, kwargs, Signature(signatures.UNKNOWN, is_foreign))
+        if not is_usual or host_data.has_listed_indices(function, args):
+            if rewritten := host_data.on_the_device(function, args, kwargs, self.pending.device):
+                return self.call(*rewritten, effect)
+        if rewritten := self._numbers.fed(function, args, kwargs, runs):
+            return self.call(*rewritten, effect)
+        if not is_usual:
+            return self._make_unusual(function, args, kwargs)
+        is_constant = (
+            args and isinstance(args[0], Tensor) and not self.pending.is_a_placeholder(args[0])
+        )
+        if is_constant and self._numbers.is_a_moving_slice(function, args, runs):
+            return function(*args, **kwargs)
+        if self.pending.entry.is_a_cut:
+            self._account.note(Kind.CUT, "the calls before it have graphs of their own")
+            self.cut()
+            return self.call(function, args, kwargs, effect)
+        return self._record(function, args, kwargs, effect)
+
+    def _make_unusual(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        given = list(tensors_in((*args, *kwargs.values())))
+        if any(type(each) not in (Tensor, nn.Parameter) for each in given):
+            self.foreign += 1
+            return self.at_once(function, args, kwargs, Signature("it gets a tensor subclass", 1))
+        is_mixed = any(each.device.type != cuda.TYPE for each in given) or any(
+            type(each).__module__ == "numpy" for each in args
+        )
+        return self.at_once(
+            function, args, kwargs, _HOST_DATA if is_mixed else Signature(signatures.UNKNOWN)
+        )
+
+    def _record(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], effect: Effect
+    ) -> Any:
+        pending, context, account = self.pending, self.context, self._account
+        assert context is not None
+        here, key = pending.entry, pending.key_of(function, context, args, kwargs)
+        tensors = list(tensors_in((*args, *kwargs.values())))
+        refs = [pending.refs[id(each)] for each in tensors]
+        given = substituted((tuple(args), dict(kwargs)), lambda t: pending.refs[id(t)], Tensor)
+        call = Call(function, given[0], given[1], context, refs, effect, _held_in(args, kwargs))
+        if effect >= Effect.UPDATE:
+            signature = Signature(kernels=1, run=-1)
+        else:
+            signature_key = self._signature_key(call)
+            known = self._signatures.get(signature_key)
+            if known is None or known.is_doubtful:
+                return self._observe(signature_key, known, function, args, kwargs, tensors)
+            signature = known
+        if signature.obstacle is None and (promoted := promotions(call, signature)) is None:
+            signature = Signature(_OUTSIDE_HISTORY, signature.kernels)
+        if signature.obstacle is not None:
+            here.obstacles[key] = signature
+            self._size += 1
+            return self.at_once(function, args, kwargs, signature)
+        if signature.run == account.runs:  # It may never come in another run.
+            account.tally.waiting += signature.kernels
+            return self.at_once(function, args, kwargs, signature)
+        if self._is_at_a_fork(mark := _mark_of(call, tensors)):
+            here.cut()
+            pending.take_back()
+            return self.call(function, args, kwargs, effect)
+        entry = here.add(key, call, signature, pending.externals, promoted or {})
+        entry.mark, entry.line = mark, known_code.present_line()
+        self._size += 1
+        return pending.advance(entry)
+
+    def _observe(
+        self,
+        key: Hashable,
+        earlier: Signature | None,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        call, account = functools.partial(function, *args, **kwargs), self._account
+        self.novelty, self._size = key, self._size + 1
+        observe = functools.partial(
+            signatures.observed, call, tensors, function is torch.autograd.grad
+        )
+        result, signature = self._run(function, observe)
+        self._signatures[key], signature.run = signature, account.runs
+        signature.is_doubtful &= earlier is None
+        account.tally.waiting += signature.kernels
+        self.reads += signature.obstacle in (signatures.READS, signatures.SIZED_BY_DATA)
+        if signature.kernels and account.runs > FIRST_RUNS:
+            account.note(Kind.NEW, f"`{_name_of(function)}`, as {_NEW}")
+        return result
+
+    def _signature_key(self, call: Call) -> Hashable:
+        entry, externals = self.pending.entry, self.pending.externals
+        numbers = {ref: number for number, ref in enumerate(dict.fromkeys(call.refs))}
+        forms = {ref: (entry.form_of(ref, externals), number) for ref, number in numbers.items()}
+        given = _token((*call.args, *call.kwargs.values()), forms), *call.kwargs
+        # What autograd returns depends on the whole history.
+        place = entry if call.function is torch.autograd.grad else self._root
+        return place, call.function, call.context, given
+
+    def _is_at_a_fork(self, mark: Hashable) -> bool:
+        """A few paths get graphs of their own. Where there are many, as with LayerDrop, the pieces
+        between their forks do."""
+        here = self.pending.entry
+        if not here.depth:
+            return False
+        if here.children:
+            self._forks += 1
+            self._marks.update((mark, *(each.mark for each in here.children.values())))
+        return self._forks > MOST_FORKS and mark in self._marks
+
+
+def _token(value: Any, forms: Mapping[Ref, Hashable]) -> Hashable:
+    kind: Any = type(value)
+    if kind is tuple or kind is list:
+        return kind, *[_token(each, forms) for each in value]
+    if kind is slice:
+        return kind, *map(constant_token, (value.start, value.stop, value.step))
+    if kind is Ref:
+        return forms[value]
+    return kind if kind is torch.Generator else constant_token(value)
+
+
+def _mark_of(call: Call, tensors: Sequence[Tensor]) -> Hashable:
+    """Return what a call has in common with its like on other paths."""
+    parameters = (id(each) for each in tensors if type(each) is nn.Parameter)
+    return call.function, numbers.call_site(), *parameters
+
+
+def _held_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    values = *args, *kwargs.values()
+    held = [each for value in values if type(value) is Held for each in value.objects]
+    return held + [each for each in values if type(each) is torch.Generator]
+
+
+def _is_watched() -> bool:
+    """Say whether each operator must be launched now, for a mode, a hook or a capture to see."""
+    return (
+        modes.is_watched()
+        or torch_private.in_function_forward()
+        or torch_private.backward_id() != -1
+        or bool(threads.bypassing)
+        or cuda.is_capturing()
+        or te.is_capturing()
+    )
+
+
+@functools.lru_cache(4096)
+def _is_torchs(function: Any) -> bool:
+    """Say whether a function does nothing but call torch's own operators."""
+    if function in _VIEWS or function in numbers.STAND_INS or function is torch.autograd.grad:
+        return True
+    is_pure = getattr(function, "__module__", None) in torch_functions.PURE_HOMES
+    is_compiled = not _is_a_descriptors(function) and torch_functions.is_an_operator(function)
+    return is_pure or is_compiled or torch_functions.is_atens(function)
+
+
+def _is_a_descriptors(function: Any) -> bool:
+    return getattr(function, "__name__", None) in ("__get__", "__set__", "__delete__")
+
+
+def _name_of(function: Any) -> str:
+    owner = function.__self__ if _is_a_descriptors(function) else function
+    return str(getattr(owner, "__name__", "a function"))

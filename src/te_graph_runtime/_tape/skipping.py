@@ -1,0 +1,250 @@
+"""Skip the Python of a module that is fully understood, by moving along the tape in one step.
+
+Once a call has run live often enough, one is traced, which gives its guard. The next runs live
+while that holds, which gives its stretch of the tape. Later ones jump to the end of that.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._core import trees
+from .._graphs.records import next_audit
+from .._steps.survey import observing
+from .._tracing import known_code
+from .._tracing.behaviour import Behaviour
+from .._tracing.guard import Guard
+from .._tracing.python_trace import PythonTrace
+from ..errors import Cause, Mismatch
+from .account import Account, Kind
+from .entries import Entry, Ref
+from .gate import Gate
+from .pending import Pending, Unusual, constant_token
+from .recorder import Recorder
+
+#: A call is traced after this many runs without a cut, and twice as many after a guard has failed.
+TRACE_AFTER = 12
+#: With fewer calls than this, a guard takes as long as the Python.
+FEWEST_CALLS = 6
+_NEVER = 1 << 62
+
+
+class _Skip:
+    """The calls of one module with the same arguments at one place on the tape."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module  # Its id is part of the key.
+        self.runs, self.due = 0, TRACE_AFTER
+        #: Whether the last of them had no cut.
+        self.was_whole = False
+        self.guard: Guard | None = None
+        self.jump: _Jump | None = None
+        self.skips, self.audit = 0, next_audit(next_audit(4))
+
+    def holds(self) -> bool:
+        if (guard := self.guard) is None:
+            return False
+        if guard.mismatch() is None and not (guard.may_have_frozen and guard.has_frozen()):
+            return True
+        self.guard = self.jump = None
+        self.runs, self.due = 0, 2 * self.due
+        return False
+
+
+class _Jump:
+    """What a call does to the pending ones."""
+
+    def __init__(
+        self, pending: Pending, start: Entry, given: Sequence[Tensor], guard: Guard, result: Any
+    ) -> None:
+        """It raises `Unusual` if the call has used a tensor that is neither given nor guarded."""
+        self.end, self.removals, self.line = (
+            pending.entry,
+            Entry.removals,
+            known_code.present_line(),
+        )
+        self.calls, self._first = self.end.depth - start.depth, start.externals
+        lasting = {id(source.value) for source in guard.tensors}
+        positions = {id(tensor): position for position, tensor in enumerate(given)}
+        if not lasting.isdisjoint(positions):
+            raise Unusual
+        new = pending.externals[self._first :]
+        self._given = [(at, positions[id(t)]) for at, t in enumerate(new) if id(t) in positions]
+        self._externals: list[Any] = [None if id(each) in positions else each for each in new]
+        self._refs = {id(t): pending.refs[id(t)] for t in self._externals if t is not None}
+        self._template, returned = trees.template("", result), trees.flatten(result)[0]
+        if any(getattr(each, "is_opaque", False) for each in self._template.leaves()):
+            raise Unusual
+        if len(returned) < len([*trees.all_tensors(result)]):
+            raise Unusual
+        self._returned = [positions.get(id(t), pending.refs.get(id(t))) for t in returned]
+        inner = self.end.path()[start.depth :]
+        used = {ref for entry in inner for ref in entry.call.refs} | {*self._returned}
+        made = {ref for entry in inner for ref in entry.made}
+        others = (
+            used - made - {pending.refs.get(each) for each in positions} - {*positions.values()}
+        )
+        self._made = [ref for ref in dict.fromkeys(self._returned) if ref in made]
+        if None in used or not all(id(pending.tensor_of(ref)) in lasting for ref in others):  # type: ignore[arg-type]
+            raise Unusual
+        earlier = [ref.index for ref in others if ref.index < self._first]  # type: ignore[union-attr]
+        self._earlier = earlier, [pending.externals[index] for index in earlier]
+
+    def fits(self, pending: Pending) -> bool:
+        numbers, tensors = self._earlier
+        return all(map(operator.is_, map(pending.externals.__getitem__, numbers), tensors))
+
+    def make(self, pending: Pending, given: Sequence[Tensor]) -> Any:
+        pending.entry = self.end
+        pending.externals += self._externals
+        pending.refs.update(self._refs)
+        for at, position in self._given:
+            pending.externals[self._first + at] = tensor = given[position]
+            pending.refs[id(tensor)] = Ref.external(self._first + at)
+        pending.hand_out(self._made)  # type: ignore[arg-type]
+        found = (given[r] if type(r) is int else pending.tensor_of(r) for r in self._returned)  # type: ignore[arg-type]
+        return self._template.build(found)
+
+
+class Skipper:
+    """Calls the forwards of modules under the tape."""
+
+    def __init__(self, recorder: Recorder, gate: Gate, account: Account, audits: bool) -> None:
+        self._recorder, self._gate, self._account, self._audits = recorder, gate, account, audits
+        #: The modules whose Python always runs, each with what keeps it from being skipped.
+        self.live: MutableMapping[nn.Module, Sequence[Mismatch]] = weakref.WeakKeyDictionary()
+        #: What audits have found, until someone takes it.
+        self.findings: list[Mismatch] = []
+        #: The number of running calls that may come to be skipped, with all inside them.
+        self._candidates = 0
+
+    def call(
+        self,
+        module: nn.Module,
+        name: str,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        if module in self.live:
+            return forward(*args, **kwargs)
+        recorder, pending, given = self._recorder, self._recorder.pending, list[Tensor]()
+        with self._gate.inside as lifted:
+            skip = (
+                self._skip_for(module, forward, (args, kwargs), given) if len(lifted) == 1 else None
+            )
+            is_guarded = skip is not None and skip.holds()
+            audited = None
+            if (
+                skip
+                and (jump := skip.jump)
+                and jump.removals == Entry.removals
+                and jump.fits(pending)
+            ):
+                skip.skips += 1
+                if skip.skips != skip.audit or not self._audits:
+                    self._account.tally.skipped += jump.calls
+                    self._account.note(Kind.SKIPPED, name, jump.line)
+                    return jump.make(pending, given)
+                skip.audit, audited = next_audit(skip.audit), jump
+            elif skip and not is_guarded and skip.runs >= skip.due and not self._candidates:
+                return self._trace(skip, module, functools.partial(forward, *args, **kwargs), given)
+        start, cuts = pending.entry, recorder.cuts
+        is_a_candidate = skip is not None and skip.was_whole and skip.due < _NEVER
+        self._candidates += is_a_candidate
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._candidates -= is_a_candidate
+        if skip is None or not self._gate.is_open():
+            return result
+        is_whole = skip.was_whole = recorder.cuts == cuts
+        if audited and audited.removals == Entry.removals and pending.entry is not audited.end:
+            words = f"an audit has found that `{name}` makes other calls now"
+            self.live[module] = [Mismatch(Cause.AUDIT, words)]
+            self.findings += self.live[module]
+        elif is_whole and pending.entry.depth - start.depth < FEWEST_CALLS:
+            self.live[module] = ()
+        elif is_whole and skip.guard is not None:
+            with self._gate.inside:
+                try:
+                    skip.jump = _Jump(pending, start, given, skip.guard, result)
+                except Unusual:
+                    skip.guard, skip.due = None, _NEVER
+        skip.runs += is_whole
+        return result
+
+    def _skip_for(
+        self, module: nn.Module, forward: Any, call: Any, given: list[Tensor]
+    ) -> _Skip | None:
+        recorder, pending = self._recorder, self._recorder.pending
+        if (context := recorder.context or recorder.look()) is None:
+            return None
+        try:
+            key = (
+                id(module),
+                module.training,
+                getattr(forward, "__func__", forward),
+                context,
+                _token(call, pending, given),
+            )
+        except Unusual:
+            return None
+        skips = pending.entry.skips
+        if (skip := skips.get(key)) is None:
+            skip = skips[key] = _Skip(module)
+            recorder.grow()
+        return skip  # type: ignore[no-any-return]
+
+    def _trace(
+        self, skip: _Skip, module: nn.Module, call: functools.partial[Any], given: Sequence[Tensor]
+    ) -> Any:
+        self._recorder.cut()
+        self._account.tally.is_traced = True
+        function = getattr(call.func, "__func__", call.func)
+        trace = PythonTrace({type(module).__name__: module, "its forward": function})
+        with self._gate.aside:
+            with observing(lambda _, step: step(), ()), trace.watching(given):
+                result = call()
+            trace.accesses.use(result, may_be_opaque=True)
+            behaviour = Behaviour(trace)
+            asks_more = behaviour.tensor_attributes or behaviour.uses_grads or behaviour.may_escape
+            if behaviour.has_set_up:
+                skip.runs, skip.due = 0, 2 * skip.due
+            elif behaviour.obstacles or asks_more or _stores(behaviour, trace):
+                self.live[module] = behaviour.obstacles
+            else:
+                skip.guard = behaviour.guard({}, root=module)
+        return result
+
+
+def _token(value: Any, pending: Pending, given: list[Tensor]) -> Hashable:
+    """Return the token of a forward's arguments, and add their tensors to those `given`."""
+    if (kind := type(value)) is tuple or kind is list:
+        return kind, *[_token(each, pending, given) for each in value]
+    if kind is dict:
+        return kind, tuple(value), *[_token(each, pending, given) for each in value.values()]
+    if kind is not Tensor and kind is not nn.Parameter:
+        return constant_token(value)
+    if id(value) in pending.leaves:
+        raise Unusual
+    given.append(value)
+    return pending.refs.get(id(value)) or (
+        pending.form_token(value),
+        [*map(id, given)].index(id(value)),
+    )
+
+
+def _stores(behaviour: Behaviour, trace: PythonTrace) -> bool:
+    """Say whether a call has left anything else than it found. What it restores, it has read."""
+    read = {(each.owner, each.key) for each in behaviour.reads if each.is_of_a_place}
+    changes = trace.ledger.changes()
+    return any(
+        c.value is not c.previous or (c.place.table, c.place.key) not in read for c in changes
+    )

@@ -1,0 +1,131 @@
+"""Clearing and clipping the gradients and stepping an optimizer, each as one call of the tape.
+
+Their Python goes through every parameter, which would take longer than their kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._compat import modes, torch_functions, torch_private
+from .._core.patching import assigned, patched
+from .._steps import optimizer_calls, optimizers
+from .account import Account, Kind
+from .entries import Effect
+from .gate import Gate
+from .pending import Held
+from .recorder import Recorder
+from .signatures import Signature
+
+_grad_of, _dtype_of = operator.attrgetter("grad"), operator.attrgetter("dtype")
+_NONES = itertools.repeat(None)
+
+
+class Updates:
+    """Diverts those functions for the length of a run."""
+
+    def __init__(self, recorder: Recorder, gate: Gate, account: Account) -> None:
+        self._recorder, self._gate, self._account = recorder, gate, account
+        #: The optimizers that have been met, each with why it cannot be captured.
+        self.optimizers: dict[Any, str | None] = {}
+        cells = torch_functions.clipping_cells()
+        self._clippers = [(c, c.cell_contents, self._clipper(c.cell_contents)) for c in cells]
+
+    def meet(self, optimizer: Any) -> None:
+        if torch_private.is_own_optimizer(optimizer) and optimizer not in self.optimizers:
+            self.optimizers[optimizer] = optimizers.obstacle_of(optimizer)
+
+    @contextlib.contextmanager
+    def diverted(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.optimizers:
+                stack.enter_context(optimizer_calls.intercepted(self._step, self.optimizers))
+            for each in self.optimizers:
+                if type(each).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(each):
+                    clear = functools.partial(self._clear, each.zero_grad)
+                    stack.enter_context(patched(each, zero_grad=clear))
+            for cell, _, clipper in self._clippers:
+                cell.cell_contents = clipper
+            try:
+                yield
+            finally:
+                for cell, own, _ in self._clippers:
+                    cell.cell_contents = own
+
+    def _clear(self, own: Callable[..., None], set_to_none: bool = True) -> None:
+        if not (set_to_none and self._gate.is_open()):
+            return own(set_to_none)
+        with self._gate.inside:
+            if self._recorder.pending.uses_gradients:
+                self._recorder.cut()
+            with self._gate.aside:
+                return own()
+
+    def _clipper(self, own: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(own)
+        def whole(held: Held, *args: Any, **kwargs: Any) -> Any:
+            return own(held.objects, *args, **kwargs)
+
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._gate.is_open():
+                return own(parameters, *args, **kwargs)
+            listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            if {*map(type, listed)} != {nn.Parameter}:
+                return own(listed, *args, **kwargs)
+            with self._gate.inside:
+                grads = list(map(_grad_of, listed))
+                if not {*map(type, grads)} <= {Tensor, type(None)}:
+                    return self._recorder.at_once(own, (listed, *args), kwargs, _OF_SUBCLASSES)
+                token = (*map(id, listed),), self._dtypes_of_the_norms(listed, grads)
+                del grads  # A launch would take this for a reference to them.
+                given = Held(listed, token), *args
+                return self._recorder.call(whole, given, kwargs, Effect.USES_GRADS)
+
+        return modes.never_compiled(clip, is_recursive=False)
+
+    def _dtypes_of_the_norms(self, parameters: list[Tensor], grads: list[Any]) -> Hashable:
+        """Return all that the form of their total norm depends on."""
+        if self._recorder.pending.entry.effect is not Effect.BACKWARD:
+            parameters = list(itertools.compress(parameters, map(operator.is_not, grads, _NONES)))
+        return frozenset(map(_dtype_of, parameters))
+
+    def _step(self, optimizer: Any, step: Callable[[], Any]) -> Any:
+        if not self._gate.is_open():
+            return step()
+        recorder, tally = self._recorder, self._account.tally
+        with self._gate.inside:
+            is_stock = optimizer_calls.is_stock(optimizer)
+            if why := self.optimizers[optimizer] if is_stock else optimizers.NOT_STOCK:
+                self._account.note(Kind.EAGER, f"{type(optimizer).__name__}'s step, as {why}")
+                tally.has_eager_update = True
+                return recorder.at_once(step, (), {}, Signature())
+            if not recorder.pending.refs.keys().isdisjoint(map(id, _tensors_of(optimizer))):
+                recorder.cut()
+            own = vars(optimizer)
+            scaled = {name: own[name] for name in torch_private.FROM_THE_SCALER if name in own}
+            recorder.call(update, (Held([optimizer], id(optimizer)),), scaled, Effect.UPDATE)
+            recorder.cut()  # Its settings may change at once.
+        return None
+
+
+_OF_SUBCLASSES = Signature("its gradients are tensor subclasses", 1)
+
+
+def update(held: Held, **scaled: Tensor | None) -> None:
+    (optimizer,) = held.objects
+    with assigned(optimizer, **scaled):
+        optimizer.step()
+
+
+def _tensors_of(optimizer: Any) -> Iterator[Any]:
+    """Yield all that an optimizer reads besides its parameters and their gradients."""
+    tables = (*optimizer.param_groups, *optimizer.state.values())
+    return itertools.chain.from_iterable(map(dict.values, tables))
