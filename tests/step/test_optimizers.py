@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
-from tests.steps import EAGER, PARTS, WHOLE, compared, losses, mlp, plain_step, state_of
+from tests.steps import EAGER, PARTS, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
 TIERS = {
@@ -285,7 +285,7 @@ def test_sparse_gradients():
 
         return [step(torch.randint(10, (4,), device=DEVICE)) for _ in range(24)], table.weight
 
-    compared(program, PARTS)
+    compared(program, UNITS)
 
 
 @pytest.mark.parametrize("kind", ["hook", "subclass", "bf16"])

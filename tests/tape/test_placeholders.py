@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import copy
+import ctypes
 import pickle
 import queue
 import sys
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -362,6 +364,19 @@ def test_a_module_that_is_skipped_is_guarded(change):
         return result
 
     assert "Skipped:\n  Net" in str(checked(body, model=Net, steps=30))
+
+
+def test_indexing_with_arrays_leaves_the_class_of_tensors_as_it_was():
+    def body(s, x):
+        y = s.model(x)
+        y[np.array([0, 2]), 1] = 0.5
+        with pytest.raises(IndexError):
+            y[np.array([0]), 0, 0]
+        return s.descend(y[np.array([s.i % 4, 1])].square().mean()), list(x)
+
+    checked(body)
+    assert "__getitem__" not in vars(torch.Tensor)
+    assert not ctypes.pythonapi.PySequence_Check(ctypes.py_object(randn()))
 
 
 def test_a_tracer_that_was_there_comes_back():

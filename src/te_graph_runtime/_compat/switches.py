@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -77,9 +77,17 @@ def values(switches: Switches = ALL) -> dict[str, Any]:
     return {name: getter() for name, getter in switches.items()}
 
 
-def state() -> tuple[Any, ...]:
-    """Return all of them in a form that can be hashed."""
-    return tuple([v if type(v := getter()) is not list else tuple(v) for getter in ALL.values()])
+def state() -> Hashable:
+    """Return something that is equal for as long as all of them are."""
+    try:
+        return tuple([v if type(v := get()) is not list else tuple(v) for get in _all_getters()])
+    except RuntimeError:
+        return repr(values())
+
+
+@functools.cache
+def _all_getters() -> list[Callable[[], Any]]:
+    return quick_getters(ALL)
 
 
 def quick_getters(switches: Switches) -> list[Callable[[], Any]]:

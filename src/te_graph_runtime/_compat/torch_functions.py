@@ -5,10 +5,11 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -38,7 +39,9 @@ SET_EVAL_FRAME = _C._dynamo.eval_frame.set_eval_frame
 #: The homes of torch's Python functions that a mode sees, and that only call operators.
 PURE_HOMES = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch.nn.init")
 #: The functions that hand a call to a mode.
-_DISPATCHING = ("handle_torch_function", "_pop_mode_temporarily", "_pop_mode", "_push_mode")
+_DISPATCHING = frozenset(
+    "handle_torch_function _get_overloaded_args _pop_mode_temporarily _pop_mode _push_mode".split()
+)
 _OPERATOR_HOMES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 #: They neither launch a kernel nor change what a later call does.
 _HARMLESS = re.compile(
@@ -108,12 +111,51 @@ def only_dispatches(code: CodeType, home: str) -> bool:
         return code.co_name in private_code.MODULE_WALKS
     if home == "torch._ops":
         return code.co_name == "__call__"
-    return home in (*PURE_HOMES, "torch.autograd") and "handle_torch_function" in code.co_names
+    return home in (*PURE_HOMES, "torch.autograd") and hands_on(code)
+
+
+def hands_on(code: CodeType) -> bool:
+    """Say whether a function passes its call to a mode, if there is one."""
+    return "handle_torch_function" in code.co_names
 
 
 def changes_the_modes(code: CodeType, home: str) -> bool:
     is_a_modes = home in ("torch.overrides", DeviceContext.__module__)
     return is_a_modes and code.co_name in ("__enter__", "__exit__")
+
+
+def with_a_foreign_callee(function: Any) -> Callable[..., Any] | None:
+    """If one of torch's Python functions calls a function that the program has patched in, return
+    a twin that runs its body in spite of a mode."""
+    if type(function) is not FunctionType or function.__module__ not in PURE_HOMES:
+        return None
+    names, pending, seen = function.__globals__, [function], set[str]()
+    while pending:
+        for name in set(pending.pop().__code__.co_names) - seen:
+            seen.add(name)
+            if type(callee := names.get(name)) is FunctionType and callee.__globals__ is names:
+                pending.append(callee)
+            elif type(callee) is FunctionType and _is_foreign(callee):
+                tests = {each: _no for each in names if each.startswith("has_torch_function")}
+                twin = FunctionType(
+                    function.__code__,
+                    names | tests,
+                    None,
+                    function.__defaults__,
+                    function.__closure__,
+                )
+                twin.__kwdefaults__ = function.__kwdefaults__
+                return twin if function.__closure__ is None else None
+    return None
+
+
+def _is_foreign(function: FunctionType) -> bool:
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return package not in ("torch", "typing_extensions", *sys.stdlib_module_names)
+
+
+def _no(*_: Any) -> bool:
+    return False
 
 
 def is_an_optimizers_step(code: CodeType, home: str) -> bool:

@@ -18,9 +18,9 @@ _active: dict[tuple[int, Any], list[tuple[Any, Any]]] = {}
 
 
 class GraphedForward:
-    """The base of a callable that takes the place of one of a module's methods."""
+    """The base of a callable that takes the place of one of an object's methods."""
 
-    #: The name under which the module has it, and what the module itself had under that.
+    #: The name under which the object has it, and what the object itself had under that.
     attribute = "forward"
     replaced: Any = MISSING
 

@@ -62,6 +62,11 @@ class BudgetedPool(Generic[Graphs]):
     def handle(self) -> Any:
         return torch.cuda.graph_pool_handle()
 
+    @functools.cached_property
+    def early_handle(self) -> Any:
+        """That of a second pool, for the early parts of steps. See Note [Previews]."""
+        return torch.cuda.graph_pool_handle()
+
     @property
     def is_idle(self) -> bool:
         return not any(each.is_in_flight for each in self.members[:1])
@@ -80,7 +85,8 @@ class BudgetedPool(Generic[Graphs]):
 
     def measure(self) -> None:
         statics = memory.storages_of(t for each in self.members for t in each.static_tensors)
-        self.bytes = Pool.of(self.handle).bytes + sum(storage.nbytes() for storage in statics)
+        handles = filter(None, (self.handle, vars(self).get("early_handle")))
+        self.bytes = sum(Pool.of(each).bytes for each in handles) + sum(s.nbytes() for s in statics)
 
     def note_use(self, now: int) -> None:
         if (launches := sum(each.count for each in self.members)) != self._launches:

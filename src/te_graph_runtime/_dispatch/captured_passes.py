@@ -95,10 +95,16 @@ def passes_of(graphed: GraphedCallable, replay: ForwardReplay) -> Iterator[Captu
 def passes_of_a_step(runner: StepRunner) -> Iterator[CapturedPass]:
     for graph in runner.graphs:
         results = {f"output {i}": each for i, each in enumerate(trees.flatten(graph.result)[0])}
-        tensors, fallbacks = graph.call.named_tensors, runner.stats.fallbacks
-        yield CapturedPass(
-            runner.name, "step", graph.captured, graph.count, tensors, results, fallbacks
-        )
+        for index, part in enumerate(graph.parts):
+            yield CapturedPass(
+                runner.name,
+                "step" if len(graph.parts) == 1 else f"step, part {index}",
+                part,
+                graph.count,
+                {} if index else graph.call.named_tensors,
+                results if part is graph.parts[-1] else {},
+                {} if index else runner.stats.fallbacks,
+            )
 
 
 def passes_of_segments(live: LiveRunner) -> Iterator[CapturedPass]:

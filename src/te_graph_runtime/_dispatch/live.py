@@ -93,13 +93,14 @@ class LiveRunner:
         if dropped is None or any(id(each) in dropped for each in (*optimizers, *held)):
             with threads.locked():
                 self.tape.recorder.forget()
+                self.tape.skipper.forget()
                 self.segments.forget()
             for each in [each for each in optimizers if dropped is None or id(each) in dropped]:
                 del optimizers[each]
 
     def _count(self, trial: list[int], stats: Stats, tally: Tally) -> None:
         others = tally.eager + tally.waiting
-        if tally.replayed > others and not (tally.promising or tally.is_traced):
+        if tally.replayed > others and tally.replayed > 3 * tally.waiting and not tally.is_traced:
             stats.replays += 1
         elif tally.replayed or others or tally.is_traced:
             stats.eager[tally.cause if tally.waiting >= tally.eager else Cause.UNCAPTURABLE] += 1

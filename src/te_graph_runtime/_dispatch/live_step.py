@@ -97,7 +97,7 @@ class LiveStep(StepRunner):
         self.units.cover(call.outline)
         if call.objects:
             collection.before_each(self)
-        is_only_one = len(self.obstacles) == 1 and not (call.objects or self.graphs.by_key)
+        is_only_one = len(self.obstacles) == 1 and not self.graphs.by_key
         self._is_always_live = is_only_one and not call.has_flags and call.outline in self.obstacles
         return Unlocked(self._run_live, call.args, call.kwargs, reason is NEVER_TWICE)
 

@@ -69,7 +69,7 @@ def of_step(runner: LiveStep) -> str:
     if runner.graphs.budget.capture_seconds:
         kinds = f"{len(graphs)} kind(s) of step. " * bool(graphs)
         lines.append(kinds + _costs(runner.graphs.budget))
-    outcomes = (graph.captured.brancher.outcome for graph in graphs)
+    outcomes = (graph.parts[0].brancher.outcome for graph in graphs)
     lines += (f"A graph has {outcome}." for outcome in outcomes if outcome.branches > 1)
     obstacles = [each for reasons in runner.obstacles.values() for each in reasons]
     for reason in runner.learner.reasons.values():

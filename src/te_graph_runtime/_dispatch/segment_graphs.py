@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._tape.account import Account
 from .._tape.binding import Binding, Lifetimes
-from .._tape.entries import Effect, Ref
+from .._tape.entries import Effect, Entry, Ref
 from .._tape.program import Program, Values
 from .._tape.segment import Segment
 from .._tape.updates import update
@@ -18,6 +19,7 @@ from ..errors import Cause, Mismatch
 from . import memory_pressure
 from .budget import MemoryBudget
 from .learner import CAPTURE_COST, is_rare
+from .previews import Forecast, Plan, Preview
 from .step_graphs import StepPool
 from .step_runner import StepRunner
 from .unit import Unit
@@ -70,6 +72,7 @@ class SegmentGraphs:
         self._tree = UnitTree(driver, [], self._options, budget)
         self._families: dict[Hashable, Family] = {}
         self._halvings = 0
+        self._preview: Preview | None = None
         #: By the leaves that their backward reaches. Segments that add to the same gradients are
         #: seldom in one run, and no other may have to move those out of its way.
         self._pools: dict[Hashable, StepPool] = {}
@@ -85,34 +88,33 @@ class SegmentGraphs:
         into: Values,
     ) -> None:
         tensors = [externals[ref.index] for ref in program.externals]
-        if not program.kernels:
-            into.update(zip(program.externals, tensors, strict=True))
-            return program.evaluate(into, program.wanted)
+        preview, self._preview = self._preview, None
         family, variant = program.owner or self._adopt(program, externals, leaves)
         family.launches += 1
-        if family.binding is None or not family.binding.holds(tensors):
-            if family.lifetimes is None or self._is_rare(family):
+        is_bound = family.binding is not None and family.binding.holds(tensors)
+        returned = self._replay_at_once(family, program, tensors, preview) if is_bound else None
+        if returned is None:
+            if preview is not None:
+                preview.undo()
+            if not (is_bound or self._bind(family, program, externals, leaves)):
                 return self._launch_eagerly(family, program, tensors, into)
-            if not self._bind(family, program, externals, leaves):
-                return self._launch_eagerly(family, program, tensors, into)
-        binding, graphed = family.binding, family.graphed
-        assert binding is not None and graphed is not None
-        inputs, replays = [tensors[at] for at in binding.inputs], graphed.stats.replays
-        with program.outside_its_contexts():
-            if isinstance(graphed, Unit):
-                for at in family.unreached:
-                    inputs[at] = inputs[at].detach()
-                returned = graphed(variant, *inputs)
-            else:
-                inputs = [each.detach() if each.requires_grad else each for each in inputs]
-                returned = graphed((variant, *inputs), {})
-        program.finish(into, tensors, returned, family.spent)
-        if graphed.stats.replays > replays:
-            self._account.tally.replayed += program.kernels
-            family.refusal = None
-        else:
-            self._note_no_replay(family, program)
-        return None
+            returned = self._call(family, program, variant, tensors)
+        return program.finish(into, tensors, returned, family.spent)
+
+    def preview(
+        self, read: Entry, externals: Sequence[Tensor], wanted: Callable[[], Sequence[Ref]]
+    ) -> Tensor:
+        if (preview := self._preview) is None or not preview.can_reach(read, externals):
+            if preview is not None:
+                preview.undo()
+            preview = Preview(read.forecast and read.forecast.next())
+            self._preview = preview = (
+                preview if preview.can_reach(read, externals) else Preview(None)
+            )
+        if preview.plan is not None:
+            return preview.value_at(read, externals, wanted)
+        run = functools.partial(preview.value_at, read, externals, wanted)
+        return self.run_eagerly(run, id(read))  # type: ignore[no-any-return]
 
     def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
         return memory_pressure.run_eagerly(run, lambda: (id(self), kind), bool)
@@ -137,9 +139,51 @@ class SegmentGraphs:
             if len(self._families) >= REMEMBERED_STRUCTURES:
                 self._families = {k: f for k, f in self._families.items() if f.graphed}
             family = self._families[key] = Family(self._account.runs)
+        for read in program.reads if family.lifetimes and not family.awaits else ():
+            read.forecast = read.forecast or Forecast()
         program.owner = family, len(family.programs)
         family.programs.append(program)
         return program.owner  # type: ignore[no-any-return]
+
+    def _replay_at_once(
+        self, family: Family, program: Program, tensors: Sequence[Tensor], preview: Preview | None
+    ) -> Sequence[Any] | None:
+        """The place on the tape settles the key of a step's call, so that need not be made."""
+        plan: Plan | None = program.plan if preview is None else preview.plan
+        if plan is None or plan.program is not program or plan.binding is not family.binding:
+            return None
+        done = (preview.inputs, preview.reads) if preview else (0, 0)
+        runner: Any = family.graphed
+        returned = runner.replay_as(plan.graph, plan.binding.inputs_among(tensors), *done)
+        if returned is not None:
+            self._note_replay(family, program, plan)
+        return returned  # type: ignore[no-any-return]
+
+    def _call(
+        self, family: Family, program: Program, variant: int, tensors: Sequence[Tensor]
+    ) -> Sequence[Any]:
+        binding, graphed = family.binding, family.graphed
+        assert binding is not None and graphed is not None
+        inputs, replays = binding.inputs_among(tensors, family.awaits), graphed.stats.replays
+        for at in family.unreached:
+            inputs[at] = inputs[at].detach()
+        with program.outside_its_contexts():
+            if isinstance(graphed, Unit):
+                returned = graphed(variant, *inputs)
+            else:
+                returned = graphed((variant, *inputs), {})
+        if graphed.stats.replays == replays:
+            self._note_no_replay(family, program)
+        else:
+            latest = getattr(graphed, "latest", None)
+            self._note_replay(family, program, latest and Plan(program, binding, latest))
+        return returned  # type: ignore[no-any-return]
+
+    def _note_replay(self, family: Family, program: Program, plan: Plan | None) -> None:
+        self._account.tally.replayed += program.kernels
+        family.refusal, program.plan = None, plan
+        for read in program.reads if plan is not None else ():
+            read.forecast.note(plan)
 
     def _is_rare(self, family: Family) -> bool:
         runs = self._account.runs
@@ -149,13 +193,20 @@ class SegmentGraphs:
     def _launch_eagerly(
         self, family: Family, program: Program, tensors: Sequence[Tensor], into: Values
     ) -> None:
-        tally, is_first = self._account.tally, family.lifetimes is None
+        tally, is_first = self._account.tally, family.lifetimes is None and program.kernels
         tally.waiting += program.kernels
         tally.promising += program.kernels * (family.launches > 1)
         into.update(zip(program.externals, tensors, strict=True))
         kept = {*program.wanted, *program.outputs}
         self.run_eagerly(lambda: program.evaluate(into, kept), id(program))
-        if is_first and not ((awaiting := program.awaiting(into)) and program.split_for(awaiting)):
+        awaiting = program.awaiting(into) if is_first else []
+        if awaiting and not all(read.forecast for read in program.reads):
+            # No backward follows its reads on the tape, unless chance has ended it early.
+            if not tally.has_news or family.launches >= OFTEN:
+                program.cut_at_its_reads()
+        elif is_first and not (awaiting and program.split_for(awaiting)):
+            for read in program.reads:
+                read.forecast = read.forecast or Forecast()
             family.awaits, family.lifetimes = bool(awaiting), Lifetimes(tensors)
             with_history = (at for at, ref in enumerate(program.outputs) if into[ref].grad_fn)
             family.spent = [] if awaiting else list(with_history)
@@ -167,8 +218,9 @@ class SegmentGraphs:
         externals: Sequence[Tensor],
         leaves: Mapping[int, Tensor],
     ) -> bool:
-        """Say False if the tape had to be cut instead."""
-        assert family.lifetimes is not None
+        """Give a family graphs for these lasting tensors, or say False if it is to have none."""
+        if family.lifetimes is None or self._is_rare(family):
+            return False
         self._free(family)
         tensors, refs = [externals[ref.index] for ref in program.externals], program.externals
         owners = {at: leaves[ref.index] for at, ref in enumerate(refs) if ref.index in leaves}
@@ -190,7 +242,9 @@ class SegmentGraphs:
             pool = self._pool_for(
                 reached, externals if program.end.effect is Effect.BACKWARD else ()
             )
-            family.graphed = runner = StepRunner(segment.forward, self._options, pool, name)
+            family.graphed = runner = StepRunner(
+                segment.forward, self._options, pool, name, len(program.early_ends)
+            )
             runner.watch([each for each in program.held if isinstance(each, torch.optim.Optimizer)])
         family.graphed.learner.is_warm, family.binding = True, binding
         return True
@@ -199,7 +253,7 @@ class SegmentGraphs:
         tensors = (externals[ref.index] for ref in reached if externals and ref.entry is None)
         key = frozenset(id(each) for each in tensors if each.requires_grad)
         if key not in self._pools:
-            self._pools[key] = StepPool(self._budget)
+            self._pools[key] = StepPool(self._budget, patience=0 if key else 2)
         return self._pools[key]
 
     def _free(self, family: Family) -> None:
@@ -208,6 +262,7 @@ class SegmentGraphs:
         elif family.graphed is not None:
             family.graphed.reset()
         family.binding = family.graphed = None
+        family.unreached = []
 
     def _note_no_replay(self, family: Family, program: Program) -> None:
         assert family.graphed is not None
@@ -227,7 +282,7 @@ class SegmentGraphs:
             return False
         elif culprit is not None and culprit.call.effect is not Effect.UPDATE:
             culprit.make_eager(_UNCAPTURABLE)
-        elif not program.cut_autograd_out(str(refusal)):
+        elif not (program.cut_at_its_reads() or program.cut_autograd_out(str(refusal))):
             if len(program.entries) == 1:
                 last.make_eager(_UNCAPTURABLE)
             elif self._halvings < MOST_HALVINGS:

@@ -22,14 +22,16 @@ class StepPool:
     """The pool of some steps' graphs. They leave nothing there but gradients, which are lent, so
     they may replay in any order."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
-        self.budget, self.gradients = budget, SharedGradients()
+    def __init__(self, budget: MemoryBudget, patience: int = 0) -> None:
+        """So many graphs may find their gradients replaced before later ones get homes."""
+        self.budget, self.gradients = budget, SharedGradients(patience)
         self._owners: dict[StepGraph, StepGraphs] = {}
         self._renew()
 
-    def for_a_capture(self) -> Pool:
+    def for_a_capture(self, has_early_parts: bool) -> list[Pool]:
         self.budget.make_room(0, 0, None)  # This sets the default limit.
-        return Pool.of(self._pool.handle)
+        early = [Pool.of(self._pool.early_handle)] if has_early_parts else []
+        return [Pool.of(self._pool.handle), *early]
 
     def add(self, graph: StepGraph, owner: StepGraphs) -> None:
         self._owners[graph] = owner
@@ -40,7 +42,7 @@ class StepPool:
 
     def remove(self, graph: StepGraph) -> None:
         del self._owners[graph]
-        graph.captured.destroy()
+        graph.destroy()
         self._pool.remove(graph)
         if not self._owners:  # The allocator gives a pool back only as a whole.
             self._renew()
@@ -70,7 +72,7 @@ class StepGraphs:
     def select(self, call: StepCall) -> StepGraph | Mismatch | None:
         mismatch = None
         for graph in self.by_key.get(call.key, ()):
-            if (found := graph.mismatch(call)) is None:
+            if (found := graph.mismatch(call.tensors)) is None:
                 return graph
             if mismatch is None or found.cause in FINAL:
                 mismatch = found

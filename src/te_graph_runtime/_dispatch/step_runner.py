@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._branches.brancher import Branching
 from .._compat import cuda, modes, te, torch_private
@@ -60,6 +61,7 @@ class StepRunner:
         options: Mapping[str, Any],
         pool: StepPool,
         name: str | None = None,
+        early_parts: int = 0,
     ) -> None:
         """`options` are the keywords of `graph_step`."""
         self._function, self._parameters = function, Parameters(function)
@@ -68,7 +70,10 @@ class StepRunner:
         self._audits = is_audited(options["audit"], by_default=True)
         branching = Branching.chosen(options.get("branches"), self.reporter, self.name)
         self._watches: dict[Any, OptimizerWatch] = {}
-        self._settings = CaptureSettings(self._watches, branching, bool(options.get("keep_graph")))
+        keeps_graph = bool(options.get("keep_graph"))
+        self._settings = CaptureSettings(self._watches, branching, keeps_graph, early_parts)
+        #: The graph that has replayed last.
+        self.latest: StepGraph | None = None
         self.graphs = StepGraphs(pool)
         self.stats, self.tier = Stats(), Tier.EAGER
         self.learner = Learner(self.name, self.stats, self.reporter, bool)
@@ -104,9 +109,29 @@ class StepRunner:
         del found  # The eager call may need the graph's memory.
         return result() if type(result) is Unlocked else result
 
+    def replay_as(
+        self, graph: StepGraph, given: Sequence[Tensor], loaded: int, reads: int
+    ) -> tuple[Any, ...] | None:
+        """Serve a call that is known to have a graph's key, or return None. So many of its tensors
+        have been `loaded`, for so many previews."""
+        if (
+            graph.is_freed
+            or self.graphs.by_key[graph.key][graph]
+            or not threads.lock.acquire(False)
+        ):
+            return None
+        try:
+            if graph.mismatch(given, bool(reads)) is not None:
+                return None
+            self.learner.calls += 1
+            self.stats.replays, self.latest = self.stats.replays + 1, graph
+            return graph.replay(given, loaded, reads)  # type: ignore[no-any-return]
+        finally:
+            threads.lock.release()
+
     def reset(self) -> None:
         with threads.locked():
-            self._is_reset, self._long = True, ()
+            self._is_reset, self._long, self.latest = True, (), None
             self.graphs.free(bool)
             for table in (self.graphs.surveys, self._watches, self._lasting):
                 table.clear()
@@ -132,6 +157,7 @@ class StepRunner:
 
     def _forget(self, dropped: Collection[int]) -> None:
         self.graphs.forget(dropped)
+        self.latest = None
         for optimizer in [each for each in self._watches if id(each) in dropped]:
             if not any(optimizer in each.survey.updates for each in self.graphs):
                 del self._watches[optimizer]
@@ -143,12 +169,13 @@ class StepRunner:
     def _give_back(self) -> None:
         self.learner.note_freed(list(self.graphs.by_key), memory_pressure.GIVEN_BACK, True)
         self.graphs.free(bool)
+        self.latest = None
 
     def _serve(self, graph: StepGraph, call: StepCall) -> Any:
         self.tier = Tier.WHOLE_STEP
         if (auditor := self.graphs.by_key[call.key][graph]) is None or not auditor.is_due():
-            self.stats.replays += 1
-            return graph.replay(call)
+            self.stats.replays, self.latest = self.stats.replays + 1, graph
+            return graph.replay(call.tensors)
         if memory_pressure.FEW_BYTES < (held := self.graphs.budget.used) and held > cuda.free_bytes(
             held
         ):
@@ -266,9 +293,9 @@ class StepRunner:
         if reasons := list(self._of_optimizers(survey)):
             self._give_up(kind, call, reasons, survey)
             return self._fall_back(reasons[0], call)
-        pool, failure = graphs.pool.for_a_capture(), None
+        pools, failure = graphs.pool.for_a_capture(bool(self._settings.early_parts)), None
         try:
-            graph = StepCapture(survey, self._settings, pool, graphs.gradients).run(
+            graph = StepCapture(survey, self._settings, pools, graphs.gradients).run(
                 self._function, call
             )
         except Exception as error:
@@ -276,7 +303,8 @@ class StepRunner:
             failure, is_settled = _failure(error), not isinstance(error, CaptureAgain)
         graphs.budget.capture_seconds += (seconds := time.perf_counter() - start)
         if failure is not None:
-            pool.retire()
+            for pool in pools:
+                pool.retire()
             graphs.free(lambda _: failure is NO_MEMORY)
             if not is_settled:
                 return self._eager(Cause.WARMUP, call)
@@ -295,7 +323,7 @@ class StepRunner:
                 self._settings.branching = dataclasses.replace(branching, branches=1)
                 return self._eager(Cause.WARMUP, call)
             failure = NO_ROOM
-        if failure := failure or graph.mismatch(call):
+        if failure := failure or graph.mismatch(call.tensors):
             graphs.free(lambda each: each is graph)
             self._give_up(kind, call, [failure], survey)
             return self._fall_back(failure, call)

@@ -29,7 +29,7 @@ class StepCall(CallKey):
         kwargs: Mapping[str, Any],
         lasting: Collection[int],
     ) -> None:
-        context = *call_key.settings(), *switches.state()
+        context = *call_key.settings(), switches.state()
         super().__init__(args, kwargs, context, parameters, lasting)
         self._anew = functools.partial(StepCall, parameters, lasting=lasting)
 
@@ -90,17 +90,27 @@ class StaticInputs:
         self.tensors = [each.clone() for each in call.tensors]
         #: The positions of those that the step writes to.
         self.written: list[int] = []
-        alike: dict[Any, list[int]] = defaultdict(list)
-        for position, (given, static) in enumerate(zip(call.tensors, self.tensors, strict=True)):
-            alike[given.dtype if given.stride() == static.stride() else position].append(position)
-        self._single = [(self.tensors[g[0]], g[0]) for g in alike.values() if len(g) == 1]
-        self._joint = [([self.tensors[i] for i in g], g) for g in alike.values() if len(g) > 1]
+        #: By position: what is equal for the tensors that one kernel can copy.
+        self._kinds = [
+            given.dtype if given.stride() == static.stride() else position
+            for position, (given, static) in enumerate(zip(call.tensors, self.tensors, strict=True))
+        ]
+        self._groups: dict[tuple[int, int], list[tuple[list[Tensor], list[int]]]] = {}
 
-    def load(self, given: Sequence[Tensor]) -> None:
-        for static, position in self._single:
-            static.copy_(given[position])
-        for statics, positions in self._joint:
-            torch_private.foreach_copy(statics, [given[position] for position in positions])
+    def load(self, given: Sequence[Tensor], start: int = 0) -> None:
+        """`given` may be only the first of a call's tensors."""
+        if (groups := self._groups.get(span := (start, len(given)))) is None:
+            alike: dict[Any, list[int]] = defaultdict(list)
+            for position in range(*span):
+                alike[self._kinds[position]].append(position)
+            groups = self._groups[span] = [
+                ([self.tensors[i] for i in g], g) for g in alike.values()
+            ]
+        for statics, positions in groups:
+            if len(positions) == 1:
+                statics[0].copy_(given[positions[0]])
+            else:
+                torch_private.foreach_copy(statics, [given[position] for position in positions])
 
     def store(self, given: Sequence[Tensor]) -> None:
         for position in self.written:

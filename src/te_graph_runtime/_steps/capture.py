@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from .._tracing.generator_roles import tracked_generators
 from .._tracing.python_trace import PythonTrace, Refusal, Rigour
 from .._tracing.storage_log import COMMUNICATES, StorageLog
 from ..errors import PACKAGE, CaptureError
+from . import previews
 from .arguments import StaticInputs, StepCall
 from .gradients import SharedGradients, StepGradients
 from .optimizer_calls import intercepted
@@ -41,16 +42,26 @@ class CaptureSettings:
     watches: Mapping[Any, OptimizerWatch]
     branching: Branching
     keep_graph: bool
+    #: How many parts end before the last. See Note [Previews].
+    early_parts: int = 0
 
 
 class StepCapture:
     """One capture of a step that a survey has verified. See Note [Steps]."""
 
     def __init__(
-        self, survey: StepSurvey, settings: CaptureSettings, pool: Pool, shared: SharedGradients
+        self,
+        survey: StepSurvey,
+        settings: CaptureSettings,
+        pools: Sequence[Pool],
+        shared: SharedGradients,
     ) -> None:
-        self._survey, self._settings, self._pool, self._shared = survey, settings, pool, shared
-        self._log: StorageLog | None = None
+        """The first of the `pools` is for the last part, and the other for the early ones."""
+        self._survey, self._settings, self._pools, self._shared = survey, settings, pools, shared
+        self._part, self._parts = contextlib.ExitStack(), list[CapturedGraph]()
+        self._logs: list[StorageLog] = []
+        #: For each preview: the number of parts before it, and its tensor.
+        self._shown: list[tuple[int, Tensor]] = []
         self._exposed: set[int] = set()
         self._updates: dict[Any, CapturedUpdate] = {}
         self._update_calls: Counter[Any] = Counter()
@@ -69,7 +80,8 @@ class StepCapture:
             # To begin a capture, torch resets on our stream the seed that all graphs read.
             torch.cuda.synchronize()
             try:
-                with self._diverting(), self._capturing(), _noting_refusals() as refusals:
+                with self._diverting(), self._part, _noting_refusals() as refusals:
+                    self._part.enter_context(self._capturing())
                     lasting = [t for t in survey.tensors.values() if not t.is_inference()]
                     before = list(map(torch_private.version_of, lasting))
                     with distributed.noting_groups(groups := set[Any]()):
@@ -82,13 +94,16 @@ class StepCapture:
                     if groups:
                         raise Refusal(COMMUNICATES)
                     # A step that catches such an error goes on along a path that eager does not.
-                    for error in filter(None, (*refusals, self._log.error if self._log else None)):
+                    for error in filter(None, (*refusals, *(log.error for log in self._logs))):
                         raise error
                     if self._update_calls != survey.updates:
                         raise CaptureError("Under capture, it calls other optimizers.")
                     trace.accesses.use(result, may_be_opaque=True)
                     self._changes = list(trace.ledger.changes())
                     self._stored = kept_among(trace.reads, [each.value for each in self._changes])
+                    self._gradients.note_end()
+                for update in self._updates.values():
+                    update.bind(self._parts[-1].cuda_graph)
                 behaviour = Behaviour(trace)
             finally:
                 trace.ledger.undo()
@@ -145,6 +160,7 @@ class StepCapture:
             self._rng.captured(draws=True),
             intercepted(self._update, self._survey.optimizers),
             patched(Tensor, data_ptr=noted_address),
+            patched(previews, listeners=[self._show]),
         ):
             yield
 
@@ -155,36 +171,45 @@ class StepCapture:
             if update := self._updates.get(optimizer):
                 update.capture()
 
+    def _show(self, tensor: Tensor, ends_a_part: bool) -> None:
+        with self._trace.paused():
+            if ends_a_part:
+                self._part.close()
+                self._part.enter_context(self._capturing())
+            with modes.untraced():
+                alias = memory.static_alias(tensor, True, self._pools[-1].reservation)
+            self._shown.append((len(self._parts) - 1, alias))
+
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[None]:
-        branching, pool, stream = self._settings.branching, self._pool, self._stream
-        keeps_graph = self._settings.keep_graph or branching.is_on or bool(self._updates)
+        """Capture one part."""
+        settings, stream = self._settings, self._stream
+        pool, branching = self._pools[len(self._parts) < settings.early_parts], settings.branching
+        keeps_graph = settings.keep_graph or branching.is_on or bool(self._updates)
         generators = [*self._generators, *self._rng.spares]
         graph = cuda.new_graph(keeps_graph, len(generators))
         with torch.cuda.stream(stream):
             index = pool.add(graph, stream.cuda_stream)
         brancher = Brancher(graph, branching, is_compiled=bool(self._survey.behaviour.compiled))
-        self._captured = CapturedGraph(
-            graph, brancher.launcher, pool, index, self._device, brancher, self._settings.keep_graph
-        )
+        details = pool, index, self._device, brancher, settings.keep_graph
+        self._parts.append(CapturedGraph(graph, brancher.launcher, *details))
         capture = cuda.capturing(graph, pool.handle, stream, "thread_local", generators)
         with contextlib.ExitStack() as stack:
-            self._log = stack.enter_context(brancher.watching(capture))
-            if self._log is None and self._can_log:
-                self._log = stack.enter_context(StorageLog())
-            if self._log is not None:
-                self._log.allows_collectives = False
+            log: StorageLog | None = stack.enter_context(brancher.watching(capture))
+            if log is None and self._can_log:
+                log = stack.enter_context(StorageLog())
+            if log is not None:
+                log.allows_collectives = False
+                self._logs.append(log)
             yield
-            self._gradients.note_end()
         if keeps_graph:
             graph.instantiate()
-            for update in self._updates.values():
-                update.bind(graph)
 
     def _finish(self, call: StepCall, result: Any) -> StepGraph:
-        survey, log, owner = self._survey, self._log, self._pool.reservation
-        made = log.made if log else set()
-        used = dict(log.used) if log else {}
+        survey, logs = self._survey, self._logs
+        owner = [pool.reservation for pool in self._pools]
+        made = set[int]().union(*(log.made for log in logs))
+        used = {each for log in logs for each in log.used if storages.number(each) not in made}
 
         def static(value: Any) -> Any:
             if not isinstance(value, Tensor):
@@ -195,12 +220,14 @@ class StepCapture:
             return memory.static_alias(value, is_weak, owner)
 
         self._gradients.finish(self._is_used, self._may_be_written, survey.storages, owner)
-        libraries = log.libraries.kinds if log else {library_memory.Kind.ANY_FFT_PLANS}
-        may_escape = survey.behaviour.may_escape or bool(log and log.has_foreign_operators)
-        written = {each for each in used if used[each] and storages.number(each) not in made}
-        state = written | {*log.maybe_written} if log and log.is_undoable else None
+        libraries = {kind for log in logs for kind in log.libraries.kinds}
+        libraries |= set() if logs else {library_memory.Kind.ANY_FFT_PLANS}
+        may_escape = survey.behaviour.may_escape or any(e.has_foreign_operators for e in logs)
+        written = {each for each in used if any(log.used.get(each) for log in logs)}
+        is_undoable = len(logs) == 1 and logs[0].is_undoable
+        state = written | {*logs[0].maybe_written} if is_undoable else None
         updated = {id(t): t for update in self._updates.values() for t in update.tensors()}
-        tensors, in_bulk = survey.tensors | updated, {*(log.written_in_bulk if log else ())}
+        tensors, in_bulk = survey.tensors | updated, {s for e in logs for s in e.written_in_bulk}
 
         def has_a_new_version(tensor: Tensor) -> bool:
             is_updated = id(tensor) in updated and _is_among(tensor, written)
@@ -213,7 +240,8 @@ class StepCapture:
             inputs=self._inputs,
             gradients=self._gradients,
             updates=list(self._updates.values()),
-            captured=self._captured,
+            parts=self._parts,
+            shown=self._shown,
             rng=self._rng,
             generators=self._generators,
             result=trees.replaced(result, static),
@@ -225,18 +253,17 @@ class StepCapture:
             state=state and {s for s in state if s.device.type == cuda.TYPE and s.nbytes()},
             check_libraries=library_memory.guard(libraries, self._device),
             first_audit=first_audit(may_escape, survey.key != call.key),
-            used={each for each in used if storages.number(each) not in made},
-            kept=log and log.pinned,
+            used=used,
+            kept=[log.pinned for log in logs],
         )
 
     def _is_used(self, tensor: Tensor) -> bool:
-        is_seen = self._log is None or tensor.untyped_storage() in self._log.used
-        return is_seen or _number(tensor) in self._exposed
+        is_seen = any(tensor.untyped_storage() in log.used for log in self._logs)
+        return is_seen or not self._logs or _number(tensor) in self._exposed
 
     def _may_be_written(self, tensor: Tensor) -> bool:
-        if self._log is None or _number(tensor) in self._exposed:
-            return True
-        return self._log.used.get(tensor.untyped_storage(), False)
+        is_seen = any(log.used.get(tensor.untyped_storage()) for log in self._logs)
+        return is_seen or not self._logs or _number(tensor) in self._exposed
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ def rehearsed(graph: StepGraph, call: StepCall) -> Norms | None:
     modules = graph.survey.behaviour.modules
     if any(isinstance(each, nn.RNNBase) and each.dropout for each in modules):
         return None  # cuDNN's generator cannot be set back.
-    graph.prepare(call)
+    graph.prepare(call.tensors)
     state = [memory.bytes_of(storage) for storage in graph.state]
     try:
         saved = memory.joint_copy(state)
@@ -39,7 +39,7 @@ def rehearsed(graph: StepGraph, call: StepCall) -> Norms | None:
         return None
     rewinders = list(map(generators.rewinder, (cuda.default_generator(), *graph.generators)))
     try:
-        graph.captured.brancher.launch_serially()
+        graph.parts[0].brancher.launch_serially()
         return _norms(graph, graph.gradients.after_a_launch(), graph.realized(graph.result))
     finally:
         if state:

@@ -26,6 +26,7 @@ from ..errors import CaptureError, Cause, Mismatch
 
 _grad_of = operator.attrgetter("grad")
 _NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
+_numbers = itertools.count()
 _OTHERS = Mismatch(Cause.ORDER, "other parameters have a gradient when it begins")
 REPLACED = Mismatch(Cause.PARAMETER, "the gradients that it adds to were replaced")
 
@@ -94,11 +95,19 @@ def _alias(storage: UntypedStorage, static: Tensor) -> Tensor:
 class SharedGradients:
     """What the graphs of one pool have in common."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: int = 0) -> None:
+        self.patience = patience
         #: Those of the graph that was launched last.
         self.lent: GradBuffers | None = None
-        self.needs_homes = False
+        self.has_lent = False
+        #: The numbers of the graphs whose gradients have been replaced.
+        self.outdated: set[int] = set()
         self.homes: MutableMapping[tuple[int, ...], GradBuffers] = weakref.WeakValueDictionary()
+
+    @property
+    def needs_homes(self) -> bool:
+        """Once may be chance, as when another graph has taken over from eager code."""
+        return len(self.outdated) > self.patience
 
     def recall(self) -> None:
         if self.lent is not None:
@@ -110,7 +119,7 @@ class StepGradients:
     """What one graph needs of ``.grad`` when it begins, and leaves there."""
 
     def __init__(self, leaves: Sequence[Tensor], shared: SharedGradients) -> None:
-        self.leaves, self._shared = leaves, shared
+        self.leaves, self._shared, self._number = leaves, shared, next(_numbers)
         self._absent = [leaf.grad is None for leaf in leaves]
         present = [leaf for leaf in leaves if leaf.grad is not None]
         if not all(memory.is_plain(grad) for grad in map(_grad_of, present)):
@@ -196,7 +205,7 @@ class StepGradients:
         if list(map(operator.is_, map(_grad_of, self.leaves), _NONES)) != self._absent:
             return _OTHERS
         if self._fixed and not self._are_in_place(list(map(_grad_of, self._fixed))):
-            self._shared.needs_homes = True
+            self._shared.outdated.add(self._number)
             return REPLACED
         return None
 
@@ -206,26 +215,30 @@ class StepGradients:
         if away := [(leaf, at) for leaf, at in self._moved if leaf.grad is not aliases[at]]:
             self._home.recall([at for _, at in away])
             targets = [self._home.statics[at] for _, at in away]
-            torch_private.foreach_copy(targets, [_grad_of(leaf).detach() for leaf, _ in away])
+            with torch.no_grad():
+                torch_private.foreach_copy(targets, [_grad_of(leaf) for leaf, _ in away])
             # Those that are the program's own stay its gradients, and get the result back.
-            self._visitors = [(leaf.grad, at) for leaf, at in away if self._stays(leaf)]
-            for leaf, at in (each for each in away if not self._stays(each[0])):
-                leaf.grad = aliases[at]
+            self._visitors = []
+            for leaf, at in away:
+                if self._shared.has_lent and not self._stays(leaf):
+                    leaf.grad = aliases[at]
+                elif self._writes_home:
+                    self._visitors.append((leaf.grad, at))
         any(map(setattr, self._dropped, _GRADS, _NONES))
         self._shared.recall()
 
     def publish(self) -> None:
         """Leave ``.grad`` as the step does."""
-        if visitors := [(grad, at) for grad, at in self._visitors if self._writes_home]:
-            homes = [self._home.statics[at] for _, at in visitors]
-            torch_private.foreach_copy([grad.detach() for grad, _ in visitors], homes)
-        self._visitors = []
+        if visitors := self._visitors:
+            homes, self._visitors = [self._home.statics[at] for _, at in visitors], []
+            with torch.no_grad():
+                torch_private.foreach_copy([grad for grad, _ in visitors], homes)
         grads = map(self._made.aliases.__getitem__, self._positions)
         any(map(setattr, self._receivers, _GRADS, grads))
         for leaf, grad in self._others:
             leaf.grad = grad
         if self._receivers:
-            self._shared.lent = self._made
+            self._shared.lent, self._shared.has_lent = self._made, True
 
     def after_a_launch(self) -> dict[int, Tensor]:
         """Return, by the id of a leaf, the gradients that the graph makes."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._compat import modes, torch_private
-from .._core.patching import patched, unpatched
+from .._core.patching import MISSING, GraphedForward, patched
 
 #: Gets an optimizer, and a function that makes its real step.
 Handler = Callable[[Any, Callable[[], Any]], Any]
@@ -21,31 +21,40 @@ Handler = Callable[[Any, Callable[[], Any]], Any]
 
 @contextlib.contextmanager
 def intercepted(handle: Handler, optimizers: Iterable[Any]) -> Iterator[None]:
-    """Pass this thread's steps to `handle`. One of torch's own has called its closure by then.
-
-    A scheduler binds its optimizer's ``step``, so that must be replaced on each optimizer.
-    """
-    thread = threading.get_ident()
+    """Pass this thread's steps to `handle`."""
     with contextlib.ExitStack() as stack:
         for each in optimizers:
-            stack.enter_context(patched(each, step=_diverted(each, each.step, handle, thread)))
+            stack.enter_context(patched(each, step=DivertedStep(each, handle)))
         yield
 
 
-def _diverted(optimizer: Any, own: Any, handle: Handler, thread: int) -> Callable[..., Any]:
-    def step(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
+class DivertedStep(GraphedForward):
+    """Takes the place of an optimizer's ``step``, on the optimizer itself since a scheduler binds
+    it there. One of torch's own has called its closure by the time that the handler is called."""
+
+    attribute = "step"
+
+    def __init__(self, optimizer: Any, handle: Handler) -> None:
+        self._own, self._optimizer, self._handle = optimizer.step, optimizer, handle
+        self.replaced, self._thread = vars(optimizer).get("step", MISSING), threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_own"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer, own = self._optimizer, self._own
+        if threading.get_ident() != self._thread:
             return own(*args, **kwargs)
         closure = args[0] if args else kwargs.get("closure")
         if closure is None or not is_stock(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
-            return handle(optimizer, functools.partial(own, *args, **kwargs))
+            return self._handle(optimizer, functools.partial(own, *args, **kwargs))
         with torch.enable_grad():
             loss = closure()
-        handle(optimizer, own)
+        self._handle(optimizer, own)
         return loss
 
-    vars(step).update(getattr(own, "__dict__", ()), __wrapped__=own)  # Schedulers look for a mark.
-    return modes.never_compiled(step, is_recursive=False)
+
+modes.never_compiled(DivertedStep.__call__, is_recursive=False)
 
 
 @contextlib.contextmanager
@@ -59,7 +68,9 @@ def optimizers_stepped() -> Iterator[list[Optimizer]]:
 
 def is_stock(optimizer: Any) -> bool:
     """Say whether an optimizer's step is one of torch's own, with nothing around it."""
-    own = unpatched(vars(optimizer), "step", vars(optimizer).get("step"))
+    own = vars(optimizer).get("step")
+    while type(own) is DivertedStep:
+        own = own.replaced
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     is_bare = not callable(own) or torch_private.is_a_schedulers(own)
     return is_torchs and is_bare and not torch_private.step_hooks(optimizer)

@@ -36,7 +36,9 @@ class StepGraph:
     inputs: StaticInputs
     gradients: StepGradients
     updates: Sequence[CapturedUpdate]
-    captured: CapturedGraph
+    #: More than one if it has previews. For each of those: the parts before it, and its tensor.
+    parts: Sequence[CapturedGraph]
+    shown: Sequence[tuple[int, Tensor]]
     rng: RecomputeRng
     #: Those that it may draw from, other than the default one.
     generators: Sequence[torch.Generator]
@@ -57,22 +59,25 @@ class StepGraph:
     kept: Any
     first_audit: int
     count: int = 0
-    is_in_flight = False
+    is_in_flight = is_freed = False
 
     def __post_init__(self) -> None:
         self._lasting, self._registered = self.survey.storages, -1
         names = self.survey.behaviour.tensor_attributes  # The call's key has the rest of a layout.
         self._layout = Layout(None, None, names) if names else None
-        self._pool, self._device = self.captured.pool, self.captured.device
+        self._pools, self._device = {part.pool for part in self.parts}, self.parts[0].device
+        self._is_flat = type(self.result) is tuple and all(
+            each is None or (isinstance(each, Tensor) and not self._is_lasting(each))
+            for each in self.result
+        )
 
     @property
     def static_tensors(self) -> Iterable[Tensor]:
         return *self.inputs.tensors, *self.gradients.home_tensors
 
-    def mismatch(self, call: StepCall) -> Mismatch | None:
-        if mismatch := self.survey.mismatch() or self.gradients.mismatch():
-            return mismatch
-        if self.check_libraries and (mismatch := self.check_libraries()):
+    def mismatch(self, given: Sequence[Tensor], is_under_way: bool = False) -> Mismatch | None:
+        """`given` are the tensors of a call. One `is_under_way` if it has had a preview."""
+        if mismatch := self.early_mismatch(given, not is_under_way) or self.gradients.mismatch():
             return mismatch
         has_new_hooks = self._registered != (registered := torch_private.hooks_registered())
         if has_new_hooks and self.survey.runs_a_backward:
@@ -82,13 +87,18 @@ class StepGraph:
             if mismatch := (has_new_hooks and update.hooks_mismatch()) or update.mismatch():
                 return mismatch
         self._registered = registered
-        if self._layout is not None and (mismatch := self._layout.mismatch(call.tensors)):
+        return self._layout and self._layout.mismatch(given)  # type: ignore[return-value]
+
+    def early_mismatch(self, given: Sequence[Tensor], is_at_the_start: bool) -> Mismatch | None:
+        """Return what would make a preview wrong, for the first of a call's tensors."""
+        if is_at_the_start and (mismatch := self.survey.mismatch()):
             return mismatch
-        storages = [tensor.untyped_storage() for tensor in call.tensors]
+        if self.check_libraries and (mismatch := self.check_libraries()):
+            return mismatch
+        storages = [tensor.untyped_storage() for tensor in given]
         if any(map(self.written.__contains__, storages)):
             return _ALIASED
-        for position in self.inputs.written:
-            storage = storages[position]
+        for storage in (storages[at] for at in self.inputs.written if at < len(given)):
             if storage in self._lasting or storage in self.used or storages.count(storage) > 1:
                 return _ALIASED
         return None
@@ -102,30 +112,46 @@ class StepGraph:
         )
         return next(filter(None, (check() for check in checks if check)), None)
 
-    def prepare(self, call: StepCall) -> None:
+    def preview(self, given: Sequence[Tensor], loaded: int, reads: range) -> Tensor:
+        """Launch the parts that lead to these previews, and return the tensor of the last. So many
+        of the tensors have been `loaded` before."""
+        self._load(given, loaded)
+        end, tensor = self.shown[reads[-1]]
+        for part in self.parts[self.shown[reads[0] - 1][0] if reads[0] else 0 : end]:
+            part.launch()
+        return tensor
+
+    def prepare(self, given: Sequence[Tensor], loaded: int = 0) -> None:
         """Bring to the device all that the graph reads. The step's result stays the same."""
-        if self._pool.raw_stream != (stream := cuda.raw_stream(self._device)):
-            self._pool.switch_stream(self._device, stream)
-        self.inputs.load(call.tensors)
+        self._load(given, loaded)
         self.gradients.prepare()
         for update in self.updates:
             update.load()
         if self.rng.spares:
             self.rng.rewind_to(self.rng.position())
 
-    def replay(self, call: StepCall) -> Any:
-        self.prepare(call)
+    def replay(self, given: Sequence[Tensor], loaded: int = 0, reads: int = 0) -> Any:
+        """So many of its tensors have been `loaded`, for so many `reads`."""
+        self.prepare(given, loaded)
         self.count += 1
-        self.captured.launch()
+        for part in self.parts[self.shown[reads - 1][0] :] if reads else self.parts:
+            part.launch()
         self.gradients.publish()
         for update in self.updates:
             update.count()
         torch_private.bump_versions(self.versioned)
-        self.inputs.store(call.tensors)
+        self.inputs.store(given)
         if self.places:
             for (place, how), value in zip(self.places, self.realized(self.stored), strict=True):
                 place.store(how, value)
+        if self._is_flat:
+            return tuple([None if each is None else each.clone() for each in self.result])
         return self.realized(self.result)
+
+    def destroy(self) -> None:
+        self.is_freed = True
+        for part in self.parts:
+            part.destroy()
 
     def realized(self, value: Any) -> Any:
         """Rebuild a nested value after a launch, with copies of the static tensors."""
@@ -133,6 +159,15 @@ class StepGraph:
 
     def _copied(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            is_lasting = memory.is_plain(value) and value.untyped_storage() in self._lasting
-            return value if is_lasting else value.clone()
+            return value if self._is_lasting(value) else value.clone()
         return value.value if type(value) is trees.Kept else NotImplemented
+
+    def _is_lasting(self, tensor: Tensor) -> bool:
+        return memory.is_plain(tensor) and tensor.untyped_storage() in self._lasting
+
+    def _load(self, given: Sequence[Tensor], loaded: int) -> None:
+        stream = cuda.raw_stream(self._device)
+        for pool in self._pools:
+            if pool.raw_stream != stream:
+                pool.switch_stream(self._device, stream)
+        self.inputs.load(given, loaded)

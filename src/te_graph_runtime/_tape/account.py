@@ -39,6 +39,8 @@ class Tally:
     #: Whether an optimizer or DDP's reduction has run eagerly, and whether a module was traced.
     has_eager_update: bool = False
     is_traced: bool = False
+    #: Whether it has met a call for the first time, which may have ended a segment by chance.
+    has_news: bool = False
 
     @property
     def has_refusal(self) -> bool:

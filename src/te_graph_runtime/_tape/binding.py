@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import operator
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -33,8 +34,14 @@ class Binding:
         self.inputs = [at for at in range(len(tensors)) if at not in lasting and at not in leaves]
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
-        now = list(map(tensors.__getitem__, self.positions))
+        """`tensors` may be only the first of the externals."""
+        known = self.positions[: bisect.bisect_left(self.positions, len(tensors))]
+        now = list(map(tensors.__getitem__, known))
         return all(map(operator.is_, now, self.lasting)) or all(map(_will_do, now, self.lasting))
+
+    def inputs_among(self, tensors: Sequence[Tensor], keeps_history: bool = False) -> list[Tensor]:
+        inputs = [tensors[at] for at in self.inputs if at < len(tensors)]
+        return inputs if keeps_history else [t.detach() if t.requires_grad else t for t in inputs]
 
     def run(self, variant: int, inputs: Sequence[Tensor], _: Any) -> tuple[Tensor | None, ...]:
         given: list[Any] = [None] * self._count

@@ -13,16 +13,18 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from .._compat import frames, modes, torch_functions, trace_events
 from .._tracing import opcodes
 from ..errors import PACKAGE
-from .callables import harmless, harmless_classes
+from .callables import getters, harmless, harmless_classes
 
 #: The id that Python sets aside for optimizers.
 TOOL = 5
-_QUIET = __package__, f"{PACKAGE}._steps.optimizer_calls"
-#: These have no graphs, so their calls are watched like anyone's.
-_HELPERS = f"{PACKAGE}._compat", f"{PACKAGE}._core"
+_QUIET = tuple(f"{PACKAGE}.{each}" for each in ("_tape", "_compat", "_core", "_tracing", "_steps"))
+#: Its functions stand in for torch's, so their calls are watched like anyone's.
+_WRAPPERS = f"{PACKAGE}._compat.exports"
 _monitoring: Any = getattr(sys, "monitoring", None)
 _get_ident = threading.get_ident
 
@@ -64,10 +66,8 @@ def make_quiet(function: Callable[..., Any]) -> None:
 
 def _caller_of(frame: FrameType) -> Caller:
     code, home = frame.f_code, str(frame.f_globals.get("__name__"))
-    if home.startswith(_QUIET):
-        caller = Caller.QUIET
-    elif home.startswith(PACKAGE) and not home.startswith(_HELPERS):
-        caller = Caller.OURS
+    if home.startswith(PACKAGE) and home != _WRAPPERS:
+        caller = Caller.QUIET if home.startswith(_QUIET) else Caller.OURS
     elif torch_functions.only_dispatches(code, home):
         caller = Caller.QUIET
     elif torch_functions.is_an_optimizers_step(code, home):
@@ -139,6 +139,7 @@ class CallWatch:
                     (kind := type(function)) is FunctionType
                     or id(function) in harmless
                     or id(kind) in harmless_classes
+                    or (id(function) in getters and not isinstance(first, Tensor))
                 )
             ):
                 listener.on_call(sys._getframe(1), caller, function, first)
@@ -163,7 +164,11 @@ class CallWatch:
             function, first = opcodes.callable_at(step, frames.first_slot(frame))
             if self._listener.wants_all or not (
                 _callers[id(frame.f_code)] is Caller.ORDINARY
-                and (id(function) in harmless or id(type(function)) in harmless_classes)
+                and (
+                    id(function) in harmless
+                    or id(type(function)) in harmless_classes
+                    or (id(function) in getters and not isinstance(first, Tensor))
+                )
             ):
                 self._listener.on_call(frame, _callers[id(frame.f_code)], function, first)
         return frame.f_trace

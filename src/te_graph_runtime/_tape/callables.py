@@ -52,6 +52,8 @@ _FIXED: dict[int, Verdict] = {
 #: By their ids, callables and classes of callables that are harmless whatever they get.
 harmless: dict[int, Any] = {}
 harmless_classes: dict[int, type] = {}
+#: Those that are harmless unless they get a tensor.
+getters: dict[int, Any] = {}
 
 
 def verdict_on(function: Any, first: Any) -> Verdict:
@@ -77,9 +79,17 @@ def verdict_on(function: Any, first: Any) -> Verdict:
     is_of_pybind = type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
     is_bound = not (owner is None or is_of_pybind or isinstance(owner, (ModuleType, type)))
     verdict, is_general = _of_compiled(function, owner if is_bound else first)
-    if verdict is Verdict.HARMLESS and is_general and not is_bound and not isinstance(owner, type):
-        if isinstance(function, type) or hasattr(function, "__name__"):
+    # A method that is bound to a class is made anew each time, unless torch has it as a function.
+    lasts = not is_bound and (
+        not isinstance(owner, type) or torch_functions.is_an_operator(function)
+    )
+    if verdict is Verdict.HARMLESS and lasts and hasattr(function, "__name__"):
+        if is_general:
             harmless[id(function)] = function
+        elif function is not torch_functions.SET_EVAL_FRAME and not hasattr(
+            function, "__objclass__"
+        ):
+            getters[id(function)] = function
     return verdict
 
 
@@ -121,7 +131,7 @@ def _of_compiled(function: Any, first: Any) -> tuple[Verdict, bool]:
     if package not in sys.stdlib_module_names:
         return Verdict.FOREIGN, True
     is_a_turn = (home in _HANDING_OVER and name not in _NO_LOCKS) or name in _WAITING
-    if home in ("_ctypes", "ctypes"):
+    if hasattr(function, "argtypes"):  # It is a function that ctypes has found.
         return Verdict.FOREIGN, True
     return Verdict.CUT if is_a_turn else Verdict.HARMLESS, True
 

@@ -110,6 +110,9 @@ class Entry:
     call: Call
     signature: Signature
     key: Hashable
+    #: For a read: its `Stage`, and what its launcher expects to follow.
+    stage: Any = None
+    forecast: Any = None
 
     def __init__(self, parent: Entry | None = None) -> None:
         self.parent = parent
@@ -125,6 +128,8 @@ class Entry:
         self.depth = self.externals = self.results = 0
         #: The strongest effect on the path, and whether a gradient can flow out of it.
         self.effect, self.joins_a_history = Effect.NONE, False
+        #: The numbers of the externals that the path writes to.
+        self.written: frozenset[int] = frozenset()
         #: The refs that the call returns, those among them that it makes, and the only one.
         self.returned: Sequence[Ref | None] = ()
         self.made: Sequence[Ref] = ()
@@ -153,6 +158,9 @@ class Entry:
         child.effect, child.spent = max(self.effect, call.effect), self.spent
         if call.effect is Effect.BACKWARD and not call.kwargs.get("retain_graph"):
             child.spent |= {*call.refs}
+        owners = (call.refs[at].owner for at in signature.written)
+        written = {ref.index for ref in owners if ref.entry is None}
+        child.written = self.written | written if written else self.written
         outer = (externals[ref.index] for ref in call.refs if ref.entry is None)
         joins = signature.is_differentiable and not all(each.is_leaf for each in outer)
         child.joins_a_history = self.joins_a_history or joins
@@ -199,13 +207,18 @@ class Entry:
         Entry.removals += 1
 
     @property
+    def is_a_read(self) -> bool:
+        return self.stage is not None
+
+    @property
     def runs_autograd(self) -> bool:
         return self.call.effect is Effect.BACKWARD or self.call.function is torch.autograd.grad
 
     @property
     def does_nothing(self) -> bool:
         """Whether it only returns an argument, as ``contiguous`` mostly does."""
-        return not (self.made or self.signature.kernels or self.promoted or self.call.effect)
+        is_marked = self.promoted or self.call.effect or self.is_a_read
+        return not (self.made or self.signature.kernels or is_marked)
 
     def _ref_for(self, result: Result) -> Ref:
         source = None if result.source is None else self.call.refs[result.source]

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from .._compat import torch_functions
+from .._compat.subscripts import Subscripts
 from .._compat.torch_functions import count_modes, pop_mode, push_mode
 from .call_watch import CallWatch
 
@@ -18,8 +19,8 @@ _get_ident = threading.get_ident
 class Gate:
     """It is *open* while the program's own Python runs under the tape."""
 
-    def __init__(self, mode: Any, watch: CallWatch) -> None:
-        self._mode, self.watch = mode, watch
+    def __init__(self, mode: Any, watch: CallWatch, subscripts: Subscripts) -> None:
+        self._mode, self.watch, self.subscripts = mode, watch, subscripts
         #: The thread of the present run, or 0.
         self.thread = 0
         #: Whether the tape's own code is running, or a call that it makes.
@@ -38,6 +39,7 @@ class Gate:
 
     def stop(self) -> None:
         self.watch.stop()
+        self.subscripts.remove()
         self._remove()
         self.thread, self.callers = 0, None
 
@@ -46,6 +48,7 @@ class Gate:
         if not self._remove():
             return False
         self.callers = set()
+        self.subscripts.remove()
         while frame is not None:
             self.callers.add(frame)
             frame = frame.f_back
@@ -60,12 +63,34 @@ class Gate:
         """Shut it for a block that the program's own modes are to see."""
         was_there, self.is_busy = self._remove(), True
         try:
-            with self.aside:
+            with self.aside, self.as_torch_is():
                 yield
         finally:
             self.is_busy = False
             if was_there:
                 self._insert()
+
+    @contextlib.contextmanager
+    def as_torch_is(self) -> Iterator[None]:
+        """Leave the class of tensors alone for a block that may trace or compile."""
+        was_installed = self.subscripts.is_installed
+        self.subscripts.remove()
+        try:
+            yield
+        finally:
+            if was_installed:
+                self.subscripts.install()
+
+    @contextlib.contextmanager
+    def reentered(self) -> Iterator[None]:
+        """Open it for a block inside the mode's own handler."""
+        self.is_busy = False
+        self._insert()
+        try:
+            yield
+        finally:
+            self._remove()
+            self.is_busy, self.callers = True, None
 
     def lift(self) -> list[Any]:
         """Take the mode off the stack with all above it, and return those, the top one first."""

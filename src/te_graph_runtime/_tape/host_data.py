@@ -3,19 +3,44 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat import cuda, torch_functions
+from .._compat.subscripts import GET_ITEM, SET_ITEM
 from .entries import substituted
 
 Rewritten = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
 #: They make a tensor from data on the host.
 CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray)
 _UPLOADS = (*CONSTRUCTORS, Tensor.to, Tensor.cuda, Tensor.type)
+
+
+class Indices:
+    """Those that one segment has uploaded. It often takes the same rows of several tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._known = device, dict[Hashable, Tensor]()
+        self.has_arrays = False
+
+    def uploaded(self, index: Any) -> Any:
+        """A mask stays on the host, where its size can be read."""
+        if _is_on_the_host(index) and index.dtype in (torch.int64, torch.int32) and index.dim():
+            return index.to(self._device)
+        if type(index).__name__ == "ndarray" and index.dtype.kind == "i" and index.ndim:
+            key: Hashable = index.shape, index.dtype, index.tobytes()
+            self.has_arrays = True
+        elif type(index) is list and index and all(map(_is_whole, index)):
+            key = tuple(index)
+        else:
+            return index
+        if key not in self._known:
+            on_the_host = torch.as_tensor(index.copy(), dtype=torch.int64, device="cpu")
+            self._known[key] = on_the_host.to(self._device, non_blocking=True)
+        return self._known[key]
 
 
 def is_independent(
@@ -36,17 +61,22 @@ def is_independent(
     return bool(tensors) or default.type != cuda.TYPE
 
 
+def has_an_array(index: Any) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    return any(type(each).__name__ == "ndarray" for each in parts)
+
+
 def has_no_tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return not any(isinstance(each, Tensor) for each in _leaves((*args, *kwargs.values())))
 
 
 def on_the_device(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], indices: Indices
 ) -> Rewritten | None:
     """Return a call that does the same with less data on the host, if there is such a call."""
-    if function in (Tensor.__getitem__, Tensor.__setitem__) and not _is_on_the_host(args[0]):
+    if function in (GET_ITEM, SET_ITEM) and not _is_on_the_host(args[0]):
         index = args[1] if type(args[1]) is tuple else (args[1],)
-        moved = tuple(_index_on(device, each) for each in index)
+        moved = tuple(map(indices.uploaded, index))
         value = (_moved(each, args[0]) for each in args[2:])
         if _differ(
             args,
@@ -72,10 +102,10 @@ def on_the_device(
     return None
 
 
-def has_listed_indices(function: Any, args: Sequence[Any]) -> bool:
-    """Say whether a call indexes with a list, which torch would upload."""
-    if function not in (Tensor.__getitem__, Tensor.__setitem__):
-        return False
+def has_listed_data(function: Any, args: Sequence[Any]) -> bool:
+    """Say whether a call has Python's own numbers as data, which torch would upload."""
+    if function not in (GET_ITEM, SET_ITEM):
+        return function is Tensor.new_tensor
     return list in map(type, args[1] if type(args[1]) is tuple else args[1:2])
 
 
@@ -90,18 +120,6 @@ def _as_a_number(value: Any) -> Any:
     if type(value) is slice:
         return slice(*map(_as_a_number, (value.start, value.stop, value.step)))
     return value.item() if type(value).__module__ == "numpy" else value
-
-
-def _index_on(device: torch.device, index: Any) -> Any:
-    """A mask stays on the host, where its size can be read."""
-    is_listed = type(index) is list and bool(index) and all(map(_is_whole, index))
-    is_an_array = type(index).__name__ == "ndarray" and index.dtype.kind == "i" and index.ndim
-    if is_listed or is_an_array:
-        on_the_host = torch.tensor(index.copy(), dtype=torch.int64, device="cpu")
-        return on_the_host.to(device, non_blocking=True)
-    if _is_on_the_host(index) and index.dtype in (torch.int64, torch.int32) and index.dim():
-        return index.to(device)
-    return index
 
 
 def _is_whole(value: Any) -> bool:

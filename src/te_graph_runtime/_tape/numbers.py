@@ -16,11 +16,14 @@ import torch
 from torch import Tensor
 
 from .._compat import cuda
+from .._compat.subscripts import GET_ITEM, SET_ITEM
+from ..errors import PACKAGE
 from .host_data import Rewritten
 
 #: A number is taken to be changing once this many runs have had a new value for it.
 CHANGES = 3
 REMEMBERED_SITES = 4096
+_BASIC = int, slice, type(None), type(...)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -46,6 +49,11 @@ def plus_a_multiple(x: Tensor, other: Tensor, number: Tensor) -> Tensor:
 
 def towards(x: Tensor, other: Tensor, number: Tensor) -> Tensor:
     return torch.lerp(_wide(x), _wide(other), number).to(x.dtype)
+
+
+def assign(x: Tensor, index: Any, number: Any) -> None:
+    """torch would upload the number, and wait for that."""
+    x[index] = torch.full((), number, dtype=x.dtype, device=x.device)
 
 
 def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -83,7 +91,7 @@ _WITH_TWO: dict[str, Any] = {
 }
 _IN_PLACE = {each: _in_place(each) for each in (times, plus, plus_a_multiple, towards)}
 #: The functions that take the place of torch's.
-STAND_INS = frozenset((taken_from, *_IN_PLACE, *_IN_PLACE.values()))
+STAND_INS = frozenset((assign, taken_from, *_IN_PLACE, *_IN_PLACE.values()))
 
 
 @dataclass
@@ -104,6 +112,14 @@ class Numbers:
     ) -> Rewritten | None:
         """Return the call with its number on the device, if that changes and may be fed."""
         name = getattr(function, "__name__", "")
+        if function is SET_ITEM and _assigns_a_number(*args):
+            if not self._keeps_changing(args[0], args[2], run):
+                return assign, args, {}
+            return (
+                function,
+                (*args[:2], torch.full((), args[2], dtype=args[0].dtype, device=args[0].device)),
+                {},
+            )
         if name in ("mul", "add") and len(args) == 2 and isinstance(args[1], Tensor):
             args = args[::-1] if _is_a_number(args[0], args[1]) and not kwargs else args
         if (found := _parts_of(name, args, kwargs)) is None:
@@ -117,7 +133,7 @@ class Numbers:
 
     def is_a_moving_slice(self, function: Any, args: Sequence[Any], run: int) -> bool:
         """Say whether a call takes a view of a tensor, each time at another place."""
-        if function is not Tensor.__getitem__:
+        if function is not GET_ITEM:
             return False
         index = args[1] if type(args[1]) is tuple else (args[1],)
         parts = [
@@ -139,9 +155,18 @@ class Numbers:
 def call_site() -> Hashable:
     """Identify the instruction, outside torch and this package, that has made the running call."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("torch.", __package__)):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("torch.", PACKAGE)):
         frame = frame.f_back
     return id(frame.f_code), frame.f_lasti
+
+
+def _assigns_a_number(x: Tensor, index: Any, value: Any) -> bool:
+    """Under a mask, torch passes the number by value."""
+    parts = index if type(index) is tuple else (index,)
+    are_plain = all(
+        p.dtype is torch.int64 if isinstance(p, Tensor) else type(p) in _BASIC for p in parts
+    )
+    return are_plain and type(value) in (int, float, bool) and x.device.type == cuda.TYPE
 
 
 def _is_a_number(value: Any, beside: Tensor) -> bool:

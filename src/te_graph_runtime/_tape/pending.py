@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._compat import cuda
 from .entries import Entry, Ref
+from .signatures import Form
 
 #: Values of these classes are their own tokens: no two of different classes are equal.
 _EXACT = frozenset(
@@ -93,6 +94,10 @@ class Pending:
 
     def tensor_of(self, ref: Ref) -> Tensor:
         return self.externals[ref.index] if ref.entry is None else ref.placeholder
+
+    def form_of(self, tensor: Tensor) -> Form:
+        ref = self.refs.get(id(tensor))
+        return Form.of(tensor) if ref is None else self.entry.form_of(ref, self.externals)
 
     def is_a_placeholder(self, value: Any) -> bool:
         return (ref := self.refs.get(id(value))) is not None and ref.entry is not None

@@ -13,8 +13,10 @@ from torch import Tensor
 from .._compat import cuda, storages, torch_functions
 from .._core import autograd_graph
 from .._layers import inner_outputs
+from .._steps import previews
 from .entries import PLAIN, Context, Effect, Entry, Ref, substituted
 from .histories import Histories, behind
+from .signatures import READS
 
 Values = dict[Ref, Tensor]
 _KEEPING = "retain_graph", "create_graph"
@@ -35,6 +37,11 @@ class Program:
         self.kernels = sum(entry.signature.kernels for entry in self.entries)
         used = dict.fromkeys(ref for entry in self.entries for ref in entry.call.refs)
         self.externals = [ref for ref in used if ref.entry is None]
+        #: The reads that get a preview, each with the number of externals that come before it, and
+        #: those of them that end a part.
+        self.reads: dict[Entry, int] = {}
+        self.early_ends: set[Entry] = set()
+        self._find_reads()
         self.held = [each for entry in self.entries for each in entry.call.held]
         involved = dict.fromkeys(view for ref in wanted for view in ref.views())
         self.outputs = [ref for ref in involved if ref.entry is not None and ref.source is None]
@@ -55,6 +62,7 @@ class Program:
         self.culprit: Entry | None = None
         #: For whoever launches it.
         self.owner: Any = None
+        self.plan: Any = None
 
     def structure(self) -> Hashable:
         """Return all of it but its shapes and its constants."""
@@ -90,14 +98,17 @@ class Program:
         grads = (values[leaf].grad for leaf in self.leaves)
         return *map(values.__getitem__, self.outputs), *grads
 
-    def evaluate(self, values: Values, kept: Collection[Ref]) -> None:
+    def evaluate(self, values: Values, kept: Collection[Ref], start: int = 0) -> None:
         """Make the calls. Of their results, `values` then has only those that are to be `kept`."""
         is_captured, kept = cuda.is_capturing(), set(kept)
         with _following_contexts() as follow:
-            for entry, spent in zip(self.entries, self._spent, strict=True):
+            for entry, spent in zip(self.entries[start:], self._spent[start:], strict=True):
                 follow(entry.call.context)
                 try:
-                    _make(entry, values)
+                    if entry.is_a_read:
+                        previews.show(values[entry.call.refs[0]], entry in self.early_ends)
+                    else:
+                        _make(entry, values)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception:
@@ -142,6 +153,12 @@ class Program:
                 inner_outputs.note_move(tensor, ref.placeholder)
             ref.renew()
 
+    def cut_at_its_reads(self) -> bool:
+        """Have each of them end a segment from now on. Say whether it has any."""
+        for entry in self.reads:
+            entry.make_eager(READS)
+        return bool(self.reads)
+
     def cut_autograd_out(self, why: str) -> bool:
         """Have its calls of autograd made at once from now on. Say whether it has any."""
         found = [entry for entry in self.entries if entry.runs_autograd]
@@ -178,6 +195,16 @@ class Program:
         else:
             next(e for e in users if e.call.effect is Effect.BACKWARD).make_eager(AWAITED)
         return True
+
+    def _find_reads(self) -> None:
+        externals, has_kernels = set[Ref](), False
+        for entry in self.entries if any(each.is_a_read for each in self.entries) else ():
+            externals.update(ref for ref in entry.call.refs if ref.entry is None)
+            has_kernels |= bool(entry.signature.kernels)
+            if entry.is_a_read:
+                self.reads[entry] = len(externals)
+                self.early_ends.update([entry] * has_kernels)
+                has_kernels = False
 
     @functools.cached_property
     def _positions(self) -> dict[Ref, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -11,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import cuda, modes, switches, te, torch_functions, torch_private
-from .._core import threads
+from .._core import memory, threads
 from .._tracing import known_code
 from .._tracing.memory_trace import tensors_in
 from . import host_data, numbers, signatures
 from .account import Account, Kind
 from .entries import Call, Context, Effect, Entry, Ref, promotions, substituted
+from .gate import Gate
 from .pending import Held, Pending, Unusual, constant_token
 from .program import Program, Values
 from .signatures import Signature
+from .undo import Stage
 
 #: Beyond this many entries or signatures, the tape starts anew.
 MOST_ENTRIES = 200_000
@@ -29,6 +30,7 @@ MOST_FORKS = 2
 FIRST_RUNS = 8
 _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
 _UNDER_A_WATCHER = Signature("something around it must see each operator", 1)
+_READ = Signature(signatures.READS)
 _HOST_DATA = Signature("it mixes data on the host with tensors on the GPU", 1)
 _OUTSIDE_HISTORY = "it changes the history of an earlier tensor"
 _NEW = "its shapes or numbers are new each time"
@@ -47,6 +49,11 @@ class Launcher(Protocol):
         """Make a segment's calls, and put its wanted results `into` a dict. `leaves` has, by the
         number of an external, the leaf whose gradient it is."""
 
+    def preview(
+        self, read: Entry, externals: Sequence[Tensor], wanted: Callable[[], Sequence[Ref]]
+    ) -> Tensor:
+        """Return the tensor that is read. The next `launch` starts from the top all the same."""
+
     def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
         """Calls of one `kind` need the same memory."""
 
@@ -61,16 +68,19 @@ class Recorder:
         self,
         launcher: Launcher,
         account: Account,
-        aside: Callable[[], contextlib.AbstractContextManager[Any]],
+        gate: Gate,
     ) -> None:
-        """Inside `aside`, no call is watched."""
-        self._launcher, self._account, self._aside = launcher, account, aside
+        self._launcher, self._account, self._gate = launcher, account, gate
         self.pending = Pending()
         #: None after anything that may have changed it.
         self.context: Context | None = None
         #: How often it has launched, read a value, and met code that is not torch's.
         self.cuts = self.reads = self.foreign = 0
         self.is_launching = False
+        #: Whether the rest of this run is eager, as it is there for tracing modules.
+        self.is_tracing = False
+        #: Whether the program indexes with NumPy's arrays.
+        self.has_met_arrays = False
         #: What was new to it last in this run.
         self.novelty: Hashable = None
         self._default_device = torch.device("cpu")
@@ -87,6 +97,7 @@ class Recorder:
 
     def begin_run(self) -> None:
         self.context = self.novelty = None
+        self.is_tracing = False
         if self._size > MOST_ENTRIES:
             self.forget()
             self._launcher.forget()
@@ -99,7 +110,7 @@ class Recorder:
         """Return the present context, or None if no call may be put off in it. All other settings
         change only at a cut, so they choose the root."""
         if not self.pending.has_begun:
-            if _is_watched():
+            if self.is_tracing or _is_watched():
                 return None
             self.pending.device = device = cuda.present_device()
             self._default_device = default = torch_functions.default_device()
@@ -107,6 +118,7 @@ class Recorder:
             if (root := self._roots.get(settings)) is None:
                 root = self._roots[settings] = Entry()
             self.pending.entry = self._root = root
+            self._indices = host_data.Indices(device)
         self.context = Context.now()
         return self.context
 
@@ -119,7 +131,8 @@ class Recorder:
     ) -> Any:
         pending = self.pending
         if (context := self.context or self.look()) is None:
-            return self.at_once(function, args, kwargs or {}, _UNDER_A_WATCHER)
+            why = Signature() if self.is_tracing else _UNDER_A_WATCHER
+            return self.at_once(function, args, kwargs or {}, why)
         try:
             key = pending.key_of(function, context, args, kwargs)
         except Unusual:
@@ -130,6 +143,55 @@ class Recorder:
             return self.at_once(function, args, kwargs or {}, signature)
         pending.take_back()
         return self._meet(key is not None, function, args, kwargs or {}, effect)
+
+    def uploaded(self, tensor: Tensor, index: Any) -> Any:
+        """Return an index with its arrays on the tensor's device."""
+        if (self.context or self.look()) is None or tensor.device != self.pending.device:
+            return index
+        upload = self._indices.uploaded
+        return tuple(map(upload, index)) if type(index) is tuple else upload(index)
+
+    def read(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make a call that only looks at the values of its first argument."""
+        pending, tensor = self.pending, args[0]
+        here, ref = pending.entry, pending.refs.get(id(tensor))
+        if here.effect or pending.gradients or not here.depth:
+            return self.at_once(function, args, kwargs, _READ)
+        if ref is None or ref.entry is None:
+            storage = tensor.untyped_storage() if memory.is_plain(tensor) else None
+            written = (pending.externals[index].untyped_storage() for index in here.written)
+            if storage is None or storage in written:
+                return self.at_once(function, args, kwargs, _READ)
+            self.cuts, self.reads = self.cuts + 1, self.reads + 1
+            return function(*args, **kwargs)
+        if (entry := here.children.get(key := (_READ, ref)) or self._new_read(key, ref)) is None:
+            return self.at_once(function, args, kwargs, _READ)
+        pending.entry, self.cuts, self.reads = entry, self.cuts + 1, self.reads + 1
+        self._account.note(Kind.CUT, f"`{_name_of(function)}`, as {_READ.obstacle}", entry.line)
+        self.is_launching = True
+        try:
+            with self._gate.aside:
+                shown = self._launcher.preview(entry, pending.externals, pending.wanted)
+        finally:
+            self.is_launching = False
+        return function(shown, *args[1:], **kwargs)
+
+    def _new_read(self, key: Hashable, ref: Ref) -> Entry | None:
+        pending, here = self.pending, self.pending.entry
+        if (
+            here.is_a_cut
+            or here.joins_a_history
+            or key in here.obstacles
+            or ref.owner.entry is None
+        ):
+            return None
+        call = Call(Tensor.item, (ref,), {}, here.call.context, [ref])
+        entry = here.add(key, call, Signature(), pending.externals, {})
+        entry.stage, entry.line = Stage(entry, pending.externals), known_code.present_line()
+        self._size += 1
+        if not entry.stage.is_undoable:
+            entry.make_eager(signatures.READS)
+        return here.children.get(key)
 
     def at_once(
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], signature: Signature
@@ -161,7 +223,7 @@ class Recorder:
         values: Values = {}
         self.is_launching = True
         try:
-            with self._aside():
+            with self._gate.aside:
                 self._launcher.launch(program, externals, leaves, values)
         finally:
             program.fill(values)
@@ -169,7 +231,7 @@ class Recorder:
 
     def _run(self, function: Any, run: Callable[[], Any]) -> Any:
         self.cut()
-        with self._aside():
+        with self._gate.aside:
             return self._launcher.run_eagerly(run, (id(function), id(self.novelty)))
 
     def _meet(
@@ -190,8 +252,12 @@ class Recorder:
         if not is_torchs:
             self.foreign += (is_foreign := not _is_a_descriptors(function))
             return self.at_once(function, args, kwargs, Signature(signatures.UNKNOWN, is_foreign))
-        if not is_usual or host_data.has_listed_indices(function, args):
-            if rewritten := host_data.on_the_device(function, args, kwargs, self.pending.device):
+        if opened := torch_functions.with_a_foreign_callee(function):
+            with self._gate.reentered():
+                return opened(*args, **kwargs)
+        if not is_usual or host_data.has_listed_data(function, args):
+            if rewritten := host_data.on_the_device(function, args, kwargs, self._indices):
+                self.has_met_arrays |= self._indices.has_arrays
                 return self.call(*rewritten, effect)
         if rewritten := self._numbers.fed(function, args, kwargs, runs):
             return self.call(*rewritten, effect)
@@ -246,6 +312,7 @@ class Recorder:
             return self.at_once(function, args, kwargs, signature)
         if signature.run == account.runs:  # It may never come in another run.
             account.tally.waiting += signature.kernels
+            account.tally.has_news = True
             return self.at_once(function, args, kwargs, signature)
         if self._is_at_a_fork(mark := _mark_of(call, tensors)):
             here.cut()
@@ -266,7 +333,7 @@ class Recorder:
         tensors: Sequence[Tensor],
     ) -> Any:
         call, account = functools.partial(function, *args, **kwargs), self._account
-        self.novelty, self._size = key, self._size + 1
+        self.novelty, self._size, account.tally.has_news = key, self._size + 1, True
         observe = functools.partial(
             signatures.observed, call, tensors, function is torch.autograd.grad
         )
@@ -294,9 +361,9 @@ class Recorder:
         here = self.pending.entry
         if not here.depth:
             return False
-        if here.children:
+        if others := [each.mark for each in here.children.values() if not each.is_a_read]:
             self._forks += 1
-            self._marks.update((mark, *(each.mark for each in here.children.values())))
+            self._marks.update((mark, *others))
         return self._forks > MOST_FORKS and mark in self._marks
 
 

@@ -61,6 +61,11 @@ class Signature:
     #: The positions of the tensors that get a new history, and of those that become leaves.
     rebased: Sequence[int] = ()
     made_leaves: Sequence[int] = ()
+    #: The positions of the tensors that it writes to, and whether it draws random numbers.
+    written: Sequence[int] = ()
+    draws: bool = False
+    #: Whether those and the generators are all that it changes.
+    is_undoable: bool = True
     #: The tape's count of runs when it was seen first.
     run: int = 0
     #: Whether a wait may have been a library's set-up, so that it deserves another look.
@@ -76,18 +81,25 @@ class _Operators(modes.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.signature = Signature()
+        self.written: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, name, kwargs = self.signature, known_operators.name_of(func), kwargs or {}
         result = func(*args, **kwargs)
         signature.operators += (func,)
+        schema = modes.schema_of(func)
+        named = dict(zip(schema.names, args, strict=False)) | kwargs
+        written = tensors_in([named.get(each) for each in schema.written])
+        self.written.update(_memory_of(each) for each in written if memory.is_plain(each))
+        signature.draws |= schema.may_draw
+        signature.is_undoable &= not (modes.DROPOUT_STATE in named and named.get("dropout"))
         if known_operators.waits(func, args, kwargs):
             is_sized = torch.Tag.dynamic_output_shape in func.tags
             signature.obstacle = SIZED_BY_DATA if is_sized else WAITS
             signature.kernels += is_sized
         elif name is None or (name in _BEYOND_THEIR_TENSORS and len(signature.operators) == 1):
             signature.obstacle, signature.kernels = UNKNOWN, signature.kernels + (name is None)
-        elif not (modes.schema_of(func).is_view or "empty" in name):
+        elif not (schema.is_view or "empty" in name):
             given = tensors_in((*args, *kwargs.values(), result))
             signature.kernels += any(each.device.type == cuda.TYPE for each in given)
         return result
@@ -99,10 +111,11 @@ def observed(
     """Make a call that has these tensors among its arguments. Return its result and signature."""
     before = [(Form.of(t), t.grad_fn, t.data_ptr()) for t in tensors]
     if runs_autograd:  # Under a mode it would take other paths than in eager.
-        result, signature, waits = call(), Signature(kernels=1), list[None]()
+        result, signature, waits = call(), Signature(kernels=1, draws=True), list[None]()
     else:
         with torch_functions.noting_waits() as waits, _Operators() as operators:
             result, signature = call(), operators.signature
+        signature.written = [i for i, t in enumerate(tensors) if _memory_of(t) in operators.written]
     is_sequence = isinstance(result, (tuple, list))
     returned = list(result) if is_sequence else [result] * (result is not None)
     if not all(each is None or _is_on_the_device(each) for each in returned):

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._compat import switches
 from .._core import trees
 from .._graphs.records import next_audit
 from .._steps.survey import observing
@@ -23,7 +24,7 @@ from .._tracing.guard import Guard
 from .._tracing.python_trace import PythonTrace
 from ..errors import Cause, Mismatch
 from .account import Account, Kind
-from .entries import Entry, Ref
+from .entries import Context, Entry, Ref
 from .gate import Gate
 from .pending import Pending, Unusual, constant_token
 from .recorder import Recorder
@@ -35,8 +36,8 @@ FEWEST_CALLS = 6
 _NEVER = 1 << 62
 
 
-class _Skip:
-    """The calls of one module with the same arguments at one place on the tape."""
+class _Kind:
+    """The calls of one module whose arguments have the same forms."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module  # Its id is part of the key.
@@ -44,17 +45,23 @@ class _Skip:
         #: Whether the last of them had no cut.
         self.was_whole = False
         self.guard: Guard | None = None
-        self.jump: _Jump | None = None
-        self.skips, self.audit = 0, next_audit(next_audit(4))
 
     def holds(self) -> bool:
         if (guard := self.guard) is None:
             return False
         if guard.mismatch() is None and not (guard.may_have_frozen and guard.has_frozen()):
             return True
-        self.guard = self.jump = None
-        self.runs, self.due = 0, 2 * self.due
+        self.guard, self.runs, self.due = None, 0, 2 * self.due
         return False
+
+
+class _Skip:
+    """Those at one place on the tape."""
+
+    def __init__(self, kind: _Kind) -> None:
+        self.kind = kind
+        self.jump: _Jump | None = None
+        self.skips, self.audit = 0, next_audit(next_audit(4))
 
 
 class _Jump:
@@ -69,6 +76,7 @@ class _Jump:
             Entry.removals,
             known_code.present_line(),
         )
+        self._guard = guard
         self.calls, self._first = self.end.depth - start.depth, start.externals
         lasting = {id(source.value) for source in guard.tensors}
         positions = {id(tensor): position for position, tensor in enumerate(given)}
@@ -96,9 +104,12 @@ class _Jump:
         earlier = [ref.index for ref in others if ref.index < self._first]  # type: ignore[union-attr]
         self._earlier = earlier, [pending.externals[index] for index in earlier]
 
-    def fits(self, pending: Pending) -> bool:
+    def fits(self, pending: Pending, guard: Guard | None) -> bool:
         numbers, tensors = self._earlier
-        return all(map(operator.is_, map(pending.externals.__getitem__, numbers), tensors))
+        is_current = guard is self._guard and self.removals == Entry.removals
+        return is_current and all(
+            map(operator.is_, map(pending.externals.__getitem__, numbers), tensors)
+        )
 
     def make(self, pending: Pending, given: Sequence[Tensor]) -> Any:
         pending.entry = self.end
@@ -123,6 +134,12 @@ class Skipper:
         self.findings: list[Mismatch] = []
         #: The number of running calls that may come to be skipped, with all inside them.
         self._candidates = 0
+        self._kinds: dict[Hashable, _Kind] = {}
+        #: A run with traces is an eager one, so those come at intervals that double.
+        self._next_tracing_run, self._interval = 0, TRACE_AFTER // 2
+
+    def forget(self) -> None:
+        self._kinds.clear()
 
     def call(
         self,
@@ -135,110 +152,111 @@ class Skipper:
         if module in self.live:
             return forward(*args, **kwargs)
         recorder, pending, given = self._recorder, self._recorder.pending, list[Tensor]()
+        audited = None
         with self._gate.inside as lifted:
             skip = (
                 self._skip_for(module, forward, (args, kwargs), given) if len(lifted) == 1 else None
             )
-            is_guarded = skip is not None and skip.holds()
-            audited = None
-            if (
-                skip
-                and (jump := skip.jump)
-                and jump.removals == Entry.removals
-                and jump.fits(pending)
-            ):
+            if skip is not None and not skip.kind.holds():
+                if skip.kind.runs >= skip.kind.due and self._may_trace():
+                    call = functools.partial(forward, *args, **kwargs)
+                    return self._trace(skip.kind, module, call, given)
+            elif skip is not None and (jump := skip.jump) and jump.fits(pending, skip.kind.guard):
                 skip.skips += 1
                 if skip.skips != skip.audit or not self._audits:
                     self._account.tally.skipped += jump.calls
                     self._account.note(Kind.SKIPPED, name, jump.line)
                     return jump.make(pending, given)
                 skip.audit, audited = next_audit(skip.audit), jump
-            elif skip and not is_guarded and skip.runs >= skip.due and not self._candidates:
-                return self._trace(skip, module, functools.partial(forward, *args, **kwargs), given)
         start, cuts = pending.entry, recorder.cuts
-        is_a_candidate = skip is not None and skip.was_whole and skip.due < _NEVER
+        is_a_candidate = skip is not None and skip.kind.was_whole and skip.kind.due < _NEVER
         self._candidates += is_a_candidate
         try:
             result = forward(*args, **kwargs)
         finally:
             self._candidates -= is_a_candidate
-        if skip is None or not self._gate.is_open():
+        if skip is None or recorder.is_tracing or not self._gate.is_open():
             return result
-        is_whole = skip.was_whole = recorder.cuts == cuts
+        kind = skip.kind
+        kind.was_whole = recorder.cuts == cuts
+        kind.runs += kind.was_whole
         if audited and audited.removals == Entry.removals and pending.entry is not audited.end:
             words = f"an audit has found that `{name}` makes other calls now"
             self.live[module] = [Mismatch(Cause.AUDIT, words)]
             self.findings += self.live[module]
-        elif is_whole and pending.entry.depth - start.depth < FEWEST_CALLS:
+        elif kind.was_whole and pending.entry.depth - start.depth < FEWEST_CALLS:
             self.live[module] = ()
-        elif is_whole and skip.guard is not None:
+        elif kind.was_whole and kind.guard is not None:
             with self._gate.inside:
                 try:
-                    skip.jump = _Jump(pending, start, given, skip.guard, result)
+                    skip.jump = _Jump(pending, start, given, kind.guard, result)
                 except Unusual:
-                    skip.guard, skip.due = None, _NEVER
-        skip.runs += is_whole
+                    kind.guard, kind.due = None, _NEVER
         return result
+
+    def _may_trace(self) -> bool:
+        if self._candidates or self._recorder.is_tracing:
+            return not self._candidates
+        if self._account.runs < self._next_tracing_run:
+            return False
+        self._interval *= 2
+        self._next_tracing_run = self._account.runs + self._interval
+        return True
 
     def _skip_for(
         self, module: nn.Module, forward: Any, call: Any, given: list[Tensor]
     ) -> _Skip | None:
         recorder, pending = self._recorder, self._recorder.pending
-        if (context := recorder.context or recorder.look()) is None:
-            return None
+        context = recorder.context or recorder.look() or (recorder.is_tracing and Context.now())
         try:
-            key = (
-                id(module),
-                module.training,
-                getattr(forward, "__func__", forward),
-                context,
-                _token(call, pending, given),
-            )
+            outline = _outline(call, given)
+            tensors = [pending.refs.get(id(t)) or pending.form_token(t) for t in given]
         except Unusual:
             return None
-        skips = pending.entry.skips
-        if (skip := skips.get(key)) is None:
-            skip = skips[key] = _Skip(module)
+        if not (context and pending.leaves.keys().isdisjoint(map(id, given))):
+            return None
+        key = id(module), module.training, getattr(forward, "__func__", forward), context, outline
+        skips = {} if recorder.is_tracing else pending.entry.skips
+        if (skip := skips.get(place := (key, *tensors))) is None:
+            forms = key, switches.state(), *map(pending.form_of, given)
+            kind = self._kinds.get(forms) or self._kinds.setdefault(forms, _Kind(module))
+            skip = skips[place] = _Skip(kind)
             recorder.grow()
-        return skip  # type: ignore[no-any-return]
+        return skip
 
     def _trace(
-        self, skip: _Skip, module: nn.Module, call: functools.partial[Any], given: Sequence[Tensor]
+        self, kind: _Kind, module: nn.Module, call: functools.partial[Any], given: Sequence[Tensor]
     ) -> Any:
         self._recorder.cut()
-        self._account.tally.is_traced = True
+        self._recorder.is_tracing = self._account.tally.is_traced = True
         function = getattr(call.func, "__func__", call.func)
         trace = PythonTrace({type(module).__name__: module, "its forward": function})
-        with self._gate.aside:
+        with self._gate.aside, self._gate.as_torch_is():
             with observing(lambda _, step: step(), ()), trace.watching(given):
                 result = call()
             trace.accesses.use(result, may_be_opaque=True)
             behaviour = Behaviour(trace)
             asks_more = behaviour.tensor_attributes or behaviour.uses_grads or behaviour.may_escape
             if behaviour.has_set_up:
-                skip.runs, skip.due = 0, 2 * skip.due
+                kind.runs, kind.due = 0, 2 * kind.due
             elif behaviour.obstacles or asks_more or _stores(behaviour, trace):
                 self.live[module] = behaviour.obstacles
             else:
-                skip.guard = behaviour.guard({}, root=module)
+                kind.guard = behaviour.guard({}, root=module)
         return result
 
 
-def _token(value: Any, pending: Pending, given: list[Tensor]) -> Hashable:
-    """Return the token of a forward's arguments, and add their tensors to those `given`."""
-    if (kind := type(value)) is tuple or kind is list:
-        return kind, *[_token(each, pending, given) for each in value]
+def _outline(value: Any, given: list[Tensor]) -> Hashable:
+    """Return all of a forward's arguments but their tensors, which it adds to those `given`."""
+    kind: Any = type(value)
+    if kind is tuple or kind is list:
+        return kind, *[_outline(each, given) for each in value]
     if kind is dict:
-        return kind, tuple(value), *[_token(each, pending, given) for each in value.values()]
+        return kind, tuple(value), *[_outline(each, given) for each in value.values()]
     if kind is not Tensor and kind is not nn.Parameter:
         return constant_token(value)
-    if id(value) in pending.leaves:
-        raise Unusual
     given.append(value)
-    return pending.refs.get(id(value)) or (
-        pending.form_token(value),
-        [*map(id, given)].index(id(value)),
-    )
+    return Tensor, [*map(id, given)].index(id(value))
 
 
 def _stores(behaviour: Behaviour, trace: PythonTrace) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._compat import cuda, modes, torch_functions, torch_private
+from .._compat.subscripts import Subscripts
 from .._core import threads
 from . import autograd_calls, callables, host_data, signatures
 from .account import Account, Kind
@@ -51,6 +52,8 @@ _METADATA = frozenset(
         *(torch.result_type, torch.promote_types, torch.device),
     )
 )
+#: These give what they would for any tensor with the same values.
+_OF_VALUES = frozenset(_of_tensors("item tolist __bool__ __float__ __int__ __index__ __complex__"))
 
 #: The one that is running, if any. Its watch serves the whole process.
 running: list[Tape] = []
@@ -63,8 +66,9 @@ class Tape(TorchFunctionMode):
     def __init__(self, launcher: Launcher, account: Account, audits: bool) -> None:
         super().__init__()
         self.account, self.wants_all = account, False
-        self.gate = gate = Gate(self, CallWatch(self))
-        self.recorder = recorder = Recorder(launcher, account, lambda: gate.aside)
+        self.gate = gate = Gate(self, CallWatch(self), Subscripts(self._index_for))
+        self._special = _SPECIAL | dict.fromkeys(gate.subscripts.stand_ins, Tape._subscript)
+        self.recorder = recorder = Recorder(launcher, account, gate)
         self.updates = Updates(recorder, gate, account)
         self.skipper = Skipper(recorder, gate, account, audits)
         self._pending = recorder.pending
@@ -80,17 +84,18 @@ class Tape(TorchFunctionMode):
             self.account.begin_run()
             self.recorder.begin_run()
             running.append(self)
-            with self.updates.diverted():
-                self.gate.start()
-                try:
-                    return function(*args, **kwargs)
-                finally:
-                    try:
-                        with self.gate.inside:
-                            self.recorder.cut()
-                    finally:
-                        self.gate.stop()
+            self.updates.divert()
+            self.gate.start()
+            if self.recorder.has_met_arrays:
+                self.gate.subscripts.install()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                with self.gate.inside:
+                    self.recorder.cut()
         finally:
+            self.gate.stop()
+            self.updates.restore()
             self._pending.leaves.clear()
             self.wants_all = False
             running.clear()
@@ -114,7 +119,7 @@ class Tape(TorchFunctionMode):
         """Say whether this call of a module should go to graphs of its own."""
         if (module in self._opaque and not is_blocked) or torch_private.is_managed_by_fsdp(module):
             return True
-        if self.recorder.context is not None:
+        if self.recorder.context is not None or self.recorder.is_tracing:
             return False
         with self.gate.inside:
             return self.recorder.look() is None
@@ -133,7 +138,7 @@ class Tape(TorchFunctionMode):
         gate = self.gate
         gate.is_busy = True
         try:
-            if (special := _SPECIAL.get(func)) is None:
+            if (special := self._special.get(func)) is None:
                 return self.recorder.call(func, args, kwargs)
             return special(self, func, args, kwargs or {})
         finally:
@@ -154,8 +159,10 @@ class Tape(TorchFunctionMode):
             sys.call_tracing(self._leave_to, (frame, caller))
         elif (verdict := callables.verdict_on(function, first)) is Verdict.SETS_CONTEXT:
             self.recorder.context = None
+        elif verdict is Verdict.AVOIDS_MODES and torch_functions.hands_on(frame.f_code):
+            return
         elif verdict is not Verdict.HARMLESS:
-            sys.call_tracing(self._before, (frame, function, verdict))
+            sys.call_tracing(self._before, (frame, function, first, verdict))
 
     def on_other_thread(self, first: Any) -> None:
         """One that has found a placeholder in a variable waits until that is filled."""
@@ -178,10 +185,10 @@ class Tape(TorchFunctionMode):
             self.recorder.cut()
         self.wants_all = self.gate.shut_until(frame.f_back)
 
-    def _before(self, frame: FrameType, function: Any, verdict: Verdict) -> None:
+    def _before(self, frame: FrameType, function: Any, first: Any, verdict: Verdict) -> None:
         may_launch = verdict is Verdict.FOREIGN and callables.may_launch(function)
         with self.gate.inside:
-            if may_launch:
+            if may_launch and (not isinstance(first, Tensor) or first.device.type == cuda.TYPE):
                 self.account.note(
                     Kind.EAGER, f"`{callables.name_of(function)}`, which is not torch's"
                 )
@@ -196,13 +203,23 @@ class Tape(TorchFunctionMode):
 
     def _reopen(self) -> None:
         self.gate.reopen()
+        if self.recorder.has_met_arrays:
+            self.gate.subscripts.install()
         self.wants_all = False
+
+    def _index_for(self, tensor: Tensor, index: Any) -> Any:
+        if not (host_data.has_an_array(index) and self.gate.is_open()):
+            return index
+        with self.gate.inside as lifted:
+            return self.recorder.uploaded(tensor, index) if len(lifted) == 1 else index
 
     # Each of the following serves the functions that `_SPECIAL` lists for it.
 
     def _read(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
         if args[0].device.type != cuda.TYPE:
             return func(*args, **kwargs)
+        if func in _OF_VALUES or (func is Tensor.__format__ and not args[0].dim()):
+            return self.recorder.read(func, args, kwargs)
         return self.recorder.at_once(func, args, kwargs, _READ)
 
     def _take_address(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
@@ -218,11 +235,9 @@ class Tape(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _ask_the_form(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
-        pending = self._pending
-        if not pending.is_a_placeholder(args[0]):
+        if not self._pending.is_a_placeholder(args[0]):
             return func(*args)
-        form = pending.entry.form_of(pending.refs[id(args[0])], pending.externals)
-        return getattr(form, func.__self__.__name__)
+        return getattr(self._pending.form_of(args[0]), func.__self__.__name__)
 
     def _get_grad(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
         pending, leaf = self._pending, args[0]
@@ -238,6 +253,15 @@ class Tape(TorchFunctionMode):
             self.account.note(Kind.CUT, "it sets a gradient")
             self.recorder.cut()
         return func(*args)
+
+    def _subscript(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        return self.recorder.call(self.gate.subscripts.stand_ins[func], args, kwargs)
+
+    def _detach(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        """By itself it is not worth a segment."""
+        if self._pending.entry.depth or type(args[0]) is not Tensor:
+            return self.recorder.call(func, args, kwargs)
+        return func(*args, **kwargs)
 
     def _construct(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
         if host_data.has_no_tensors(args, kwargs):
@@ -257,11 +281,7 @@ class Tape(TorchFunctionMode):
 
 
 _SPECIAL: dict[Any, Callable[[Tape, Any, Any, Kwargs], Any]] = {
-    **dict.fromkeys(
-        _of_tensors("item tolist numpy __array__ __bool__ __float__ __int__ __index__ __complex__"),
-        Tape._read,
-    ),
-    **dict.fromkeys(_of_tensors("__repr__ __format__"), Tape._read),
+    **dict.fromkeys((*_OF_VALUES, *_of_tensors("__repr__ __format__ numpy __array__")), Tape._read),
     **dict.fromkeys(
         _of_tensors("data_ptr __dlpack__ __cuda_array_interface__"), Tape._take_address
     ),
@@ -272,6 +292,7 @@ _SPECIAL: dict[Any, Callable[[Tape, Any, Any, Kwargs], Any]] = {
     **dict.fromkeys(_of_tensors("requires_grad is_leaf"), Tape._ask_the_form),
     **dict.fromkeys(host_data.CONSTRUCTORS, Tape._construct),
     **dict.fromkeys(autograd_calls.FUNCTIONS, Tape._differentiate),
+    Tensor.detach: Tape._detach,
     Tensor.grad.__get__: Tape._get_grad,  # type: ignore[union-attr]
     Tensor.grad.__set__: Tape._set_grad,  # type: ignore[union-attr]
 }

@@ -5,7 +5,6 @@ Their Python goes through every parameter, which would take longer than their ke
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compat import modes, torch_functions, torch_private
-from .._core.patching import assigned, patched
+from .._core.patching import MISSING, assigned
 from .._steps import optimizer_calls, optimizers
 from .account import Account, Kind
 from .entries import Effect
@@ -26,7 +25,7 @@ from .recorder import Recorder
 from .signatures import Signature
 
 _grad_of, _dtype_of = operator.attrgetter("grad"), operator.attrgetter("dtype")
-_NONES = itertools.repeat(None)
+_NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
 
 
 class Updates:
@@ -36,6 +35,7 @@ class Updates:
         self._recorder, self._gate, self._account = recorder, gate, account
         #: The optimizers that have been met, each with why it cannot be captured.
         self.optimizers: dict[Any, str | None] = {}
+        self._diverted: list[tuple[dict[str, Any], dict[str, Any]]] = []
         cells = torch_functions.clipping_cells()
         self._clippers = [(c, c.cell_contents, self._clipper(c.cell_contents)) for c in cells]
 
@@ -43,31 +43,41 @@ class Updates:
         if torch_private.is_own_optimizer(optimizer) and optimizer not in self.optimizers:
             self.optimizers[optimizer] = optimizers.obstacle_of(optimizer)
 
-    @contextlib.contextmanager
-    def diverted(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self.optimizers:
-                stack.enter_context(optimizer_calls.intercepted(self._step, self.optimizers))
-            for each in self.optimizers:
-                if type(each).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(each):
-                    clear = functools.partial(self._clear, each.zero_grad)
-                    stack.enter_context(patched(each, zero_grad=clear))
-            for cell, _, clipper in self._clippers:
-                cell.cell_contents = clipper
-            try:
-                yield
-            finally:
-                for cell, own, _ in self._clippers:
-                    cell.cell_contents = own
+    def divert(self) -> None:
+        """`restore` must follow."""
+        for optimizer in self.optimizers:
+            own = vars(optimizer)
+            stand_ins: dict[str, Any] = {
+                "step": optimizer_calls.DivertedStep(optimizer, self._step)
+            }
+            if type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in own:
+                stand_ins["zero_grad"] = functools.partial(self._clear, optimizer)
+            own.update(stand_ins)
+            self._diverted.append((own, stand_ins))
+        for cell, _, clipper in self._clippers:
+            cell.cell_contents = clipper
 
-    def _clear(self, own: Callable[..., None], set_to_none: bool = True) -> None:
+    def restore(self) -> None:
+        """What the program has put in the place of a stand-in stays."""
+        for cell, function, _ in self._clippers:
+            cell.cell_contents = function
+        while self._diverted:
+            own, stand_ins = self._diverted.pop()
+            for name, stand_in in stand_ins.items():
+                if id(own.get(name)) == id(stand_in):
+                    del own[name]
+                    if name == "step" and stand_in.replaced is not MISSING:
+                        own[name] = stand_in.replaced
+
+    def _clear(self, optimizer: Any, set_to_none: bool = True) -> None:
         if not (set_to_none and self._gate.is_open()):
-            return own(set_to_none)
+            return Optimizer.zero_grad(optimizer, set_to_none)  # type: ignore[no-any-return]
         with self._gate.inside:
             if self._recorder.pending.uses_gradients:
                 self._recorder.cut()
-            with self._gate.aside:
-                return own()
+            for group in optimizer.param_groups:
+                any(map(setattr, group["params"], _GRADS, _NONES))
+        return None
 
     def _clipper(self, own: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(own)

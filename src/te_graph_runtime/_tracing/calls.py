@@ -337,7 +337,7 @@ class Calls:
             if short == "data_ptr":
                 self.has_taken_an_address = True
                 self._extension_gets(args[:1])
-            elif short in ("tolist", "numpy") and args[0].device.type == cuda.TYPE:
+            elif short in ("item", "tolist", "numpy") and args[0].device.type == cuda.TYPE:
                 self.waits.append(self.place())
             elif short == "requires_grad_":
                 accesses.set_attribute(args[0], "requires_grad", None)
