@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
-from te_graph_runtime import graph_model
+from te_graph_runtime import graph_trainer
 
 
 def main():
@@ -29,8 +29,6 @@ def main():
     held_out = documents[::50]
     del documents[::50]
 
-    graphs = graph_model(model, on_fallback="warn" if has_gpu else "silent")
-
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder, max_steps=options.steps, bf16=has_gpu, save_strategy="no", report_to=[]
@@ -40,6 +38,7 @@ def main():
             tokenizer, mlm=False, pad_to_multiple_of=16
         )
         trainer = transformers.Trainer(model, arguments, collator, documents, held_out)
+        graphs = graph_trainer(trainer, on_fallback="warn" if has_gpu else "silent")
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         after = trainer.evaluate()["eval_loss"]

@@ -26,6 +26,7 @@ from .model import graph_model
 from .pipeline import PipelineOrder, pipeline_order
 from .step import GraphedStep, graph_step
 from .swap import replace_in_te
+from .trainer import GraphedTrainer, graph_trainer
 
 __all__ = [
     "UPSTREAM_TE_COMMIT",
@@ -39,6 +40,7 @@ __all__ = [
     "GraphedLayers",
     "GraphedModel",
     "GraphedStep",
+    "GraphedTrainer",
     "MissingTransformerEngine",
     "PipelineOrder",
     "ReplayError",
@@ -46,6 +48,7 @@ __all__ = [
     "graph_layers",
     "graph_model",
     "graph_step",
+    "graph_trainer",
     "make_graphed_callables",
     "pipeline_order",
     "replace_in_te",

@@ -1,10 +1,10 @@
-"""The handles that `graph_layers` and `graph_model` return."""
+"""The handles that the entry points return."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._generated import load_graph
 
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from ._core.fallbacks import Stats
     from ._dispatch.graphed_callable import GraphedCallable
     from ._dispatch.live_model import LiveTree
+    from ._dispatch.live_step import LiveStep
+    from .errors import Tier
+
+Handle = TypeVar("Handle")
 
 
 class GraphedLayers(contextlib.AbstractContextManager["GraphedLayers"]):
@@ -68,8 +72,7 @@ class GraphedModel(GraphedLayers):
 
     It has all that `GraphedLayers` has. Iterating over it gives the `GraphedCallable` of each
     module that has been in charge of a call. Printing it gives the graphed modules, the share of
-    calls that replayed, the memory, the time saved, and the reason and the remedy for each part
-    that stays eager.
+    calls that replayed, the memory, the time saved, and what is skipped, live and eager.
     """
 
     def __init__(self, tree: LiveTree) -> None:
@@ -107,6 +110,60 @@ class GraphedModel(GraphedLayers):
     def reset(self) -> None:
         """Free the graphs and their memory. The model runs eagerly, and captures no more."""
         self._tree.reset()
+
+
+class StepHandle:
+    """What the handles of `graph_step` and `graph_trainer` have in common."""
+
+    _runner: LiveStep
+
+    def __repr__(self) -> str:
+        from ._dispatch.report import of_step
+
+        return of_step(self._runner)
+
+    def __enter__(self: Handle) -> Handle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.reset()
+
+    @property
+    def stats(self) -> Stats:
+        """The `Stats` of the steps. One counts as a replay if most of its kernels have replayed,
+        whether or not its Python has run."""
+        return self._runner.total()
+
+    @property
+    def tier(self) -> Tier:
+        """How much of the latest step replayed, warm-up aside: ``"whole step"``,
+        ``"forward and backward"``, ``"units"`` or ``"eager"``."""
+        return self._runner.tier
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the graphs hold, which is what ``memory_budget`` limits."""
+        return self._runner.graphs.budget.used
+
+    @contextlib.contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Run the step eagerly inside this context, and capture nothing. The graphs stay."""
+        was_disabled, self._runner.is_disabled = self._runner.is_disabled, True
+        try:
+            yield
+        finally:
+            self._runner.is_disabled = was_disabled
+
+    def reset(self) -> None:
+        """Free the graphs and their memory. The step runs eagerly, and captures no more."""
+        self._runner.reset()
+
+    def _captured_passes(self) -> Iterator[Any]:
+        from ._dispatch.captured_passes import passes_in, passes_of_a_step, passes_of_segments
+
+        yield from passes_of_a_step(self._runner)
+        yield from passes_of_segments(self._runner.live)
+        yield from passes_in([tree.used for tree in self._runner.units.trees])
 
 
 def on_first_use(modules: Sequence[nn.Module], /, **options: Any) -> GraphedModel:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ._handles import GraphedModel
-from .step import GraphedStep
+from ._handles import GraphedModel, StepHandle
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,8 +96,8 @@ def describe(
     from ._compat import graph_nodes
     from ._dispatch import captured_passes
 
-    has_a_tape = isinstance(graphed, (GraphedStep, GraphedModel))
-    callables = [] if isinstance(graphed, GraphedStep) else captured_passes.callables_in(graphed)
+    has_a_tape = isinstance(graphed, (StepHandle, GraphedModel))
+    callables = [] if isinstance(graphed, StepHandle) else captured_passes.callables_in(graphed)
     rows, drawn, notes = [], [], []
     for one in graphed._captured_passes() if has_a_tape else captured_passes.passes_in(callables):
         can_walk = one.graph.shows_nodes and (picture or graph_nodes.is_available())
@@ -126,7 +125,7 @@ def describe(
     if picture is not None:
         _drawing.write(Path(picture), drawn)
     notes += [f"{each.name} has no graphs: {each.stats}" for each in callables if not each.replays]
-    notes += [repr(graphed)] if isinstance(graphed, GraphedStep) and not rows else []
+    notes += [repr(graphed)] if isinstance(graphed, StepHandle) and not rows else []
     print("\n".join([*_report(rows), *notes]), file=file)
     return rows
 

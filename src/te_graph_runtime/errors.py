@@ -77,6 +77,7 @@ class Cause(StrEnum):
     MEMORY = "memory"
     STORED_HISTORY = "stored_history"
     OPTIMIZER = "optimizer"
+    TRAINER = "trainer"
     BRANCHES = "branches"
     LIBRARY = "library"
     BACKWARD = "backward"

@@ -25,7 +25,7 @@ def graph_model(
 
     Call it anywhere before training, and change nothing else. The first calls of each kind run
     eagerly, and a kind that recurs is captured. The whole model becomes one graph where it can.
-    Otherwise the largest modules around what cannot be captured do. See ``docs/graph_model.md``.
+    Otherwise its Python runs on every call, and its kernels replay. See ``docs/graph_model.md``.
 
     Parameters
     ----------
@@ -35,8 +35,8 @@ def graph_model(
         The most bytes that the graphs may hold. None means half of the memory that is free at the
         first capture, shared with the graphs of other handles.
     on_fallback
-        ``"warn"``, ``"error"`` or ``"silent"``: what to do when a part turns out not to be
-        capturable. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
+        ``"warn"``, ``"error"`` or ``"silent"``: what to do when a part can have no graphs, as for
+        want of memory. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
     audit
         Whether to check replays against eager calls from time to time. None means
         ``TE_GRAPH_RUNTIME_AUDIT``, or else True.

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, SupportsIndex, TypeVar, overload
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar, overload
 
 from ._generated import load_graph
-
-if TYPE_CHECKING:
-    from ._core.fallbacks import Stats
-    from .errors import Tier
+from ._handles import StepHandle
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _OF_AN_OBJECT = "_graphed_steps"
 
 
-class GraphedStep(Generic[Arguments, Result]):
+class GraphedStep(StepHandle, Generic[Arguments, Result]):
     """What `graph_step` returns. Call it in the place of the function.
 
-    Printing it gives the tier, the share of calls that replayed, the memory, and the reason and the
-    remedy for whatever keeps it from a faster tier. As a method, it is a handle of its own for each
-    object. It is also a context manager, and leaving its ``with`` block calls ``reset()``.
+    Printing it gives the tier, the share of calls that replayed, the memory, and what is skipped,
+    live and eager. As a method, it is a handle of its own for each object. It is also a context
+    manager, and leaving its ``with`` block calls ``reset()``.
 
     A decorated function or method pickles by name, as it did undecorated. A copy or a pickle of any
     other step, or of an object that has one, starts with no graphs.
@@ -64,53 +60,6 @@ class GraphedStep(Generic[Arguments, Result]):
                 return str(self._function.__qualname__)
             return _referred_to, (self._reference,)
         return GraphedStep, (self._function, self._options)
-
-    def __repr__(self) -> str:
-        from ._dispatch.report import of_step
-
-        return of_step(self._runner)
-
-    def __enter__(self) -> GraphedStep[Arguments, Result]:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.reset()
-
-    @property
-    def stats(self) -> Stats:
-        """The `Stats` of the calls. One in which only modules replay counts as eager."""
-        return self._runner.stats
-
-    @property
-    def tier(self) -> Tier:
-        """How the latest call ran, warm-up aside: ``"whole step"``, ``"forward and backward"``,
-        ``"units"`` or ``"eager"``."""
-        return self._runner.tier
-
-    @property
-    def memory_bytes(self) -> int:
-        """The memory that the graphs hold, which is what ``memory_budget`` limits."""
-        return self._runner.graphs.budget.used
-
-    @contextlib.contextmanager
-    def disabled(self) -> Iterator[None]:
-        """Run the step eagerly inside this context, and capture nothing. The graphs stay."""
-        was_disabled, self._runner.is_disabled = self._runner.is_disabled, True
-        try:
-            yield
-        finally:
-            self._runner.is_disabled = was_disabled
-
-    def reset(self) -> None:
-        """Free the graphs and their memory. The step runs eagerly, and captures no more."""
-        self._runner.reset()
-
-    def _captured_passes(self) -> Iterator[Any]:
-        from ._dispatch.captured_passes import passes_in, passes_of_a_step, passes_of_segments
-
-        yield from passes_of_a_step(self._runner)
-        yield from passes_of_segments(self._runner.live)
-        yield from passes_in([tree.used for tree in self._runner.units.trees])
 
 
 class _Handles(dict[Any, Any]):
@@ -177,8 +126,8 @@ def graph_step(  # type: ignore[misc]
     """Replay a whole training step from a CUDA graph, with its optimizers and schedulers.
 
     Write the step as usual, and pass it its batch as arguments. The first calls of each kind are
-    real eager steps, and a kind that recurs is captured. A step that cannot be replayed as a whole
-    gets as much as it can, and a warning says why. See ``docs/graph_step.md``.
+    real eager steps, and a kind that recurs is captured. Python that logs, counts or branches on a
+    value runs on every call, and its kernels replay all the same. See ``docs/graph_step.md``.
 
     Parameters
     ----------
@@ -190,8 +139,8 @@ def graph_step(  # type: ignore[misc]
         The most bytes that the graphs may hold. None means half of the memory that is free at the
         first capture, shared with the graphs of other handles.
     on_fallback
-        ``"warn"``, ``"error"`` or ``"silent"``: what to do when the step gets a slower tier than
-        the whole step. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
+        ``"warn"``, ``"error"`` or ``"silent"``: what to do when the step can have no graphs, as
+        for want of memory. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
     audit
         Whether to check replays against eager calls from time to time. None means
         ``TE_GRAPH_RUNTIME_AUDIT``, or else True.

@@ -16,6 +16,7 @@ ENDINGS_ON_A_GPU = {
     "finetune_trainer": "The loss on held-out text fell",
     "optional_te_fp8": "after 20 replays.",
     "train_gpt": "of eager after 2400 replays.",
+    "train_lightning": "on the right spiral.",
     "train_ppo": "The agent has learned to balance",
 }
 

@@ -49,3 +49,16 @@ def checked(body, tier=WHOLE, steps=STEPS, least=None, setup=None, model=mlp, **
     else:
         assert replayed[-1] >= least, step
     return step
+
+
+def having(**makers):
+    """Return a `setup` that gives the state these attributes."""
+    return lambda s: vars(s).update({name: make() for name, make in makers.items()})
+
+
+def caught(s, function):
+    """Log the error that a function raises, with the step's number."""
+    try:
+        return function()
+    except RuntimeError:
+        return s.log.append(s.i)

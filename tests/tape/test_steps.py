@@ -15,7 +15,7 @@ from torch import distributions, nn, optim
 from torch.nn import functional
 
 from te_graph_runtime import FallbackWarning, describe, graph_step
-from te_graph_runtime._dispatch import live
+from te_graph_runtime._dispatch import admission
 from tests import launches
 from tests.steps import PARTS, UNITS, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
@@ -375,7 +375,7 @@ def test_a_step_that_never_takes_the_same_path_twice_is_left_alone():
 
     with pytest.warns(FallbackWarning, match="Most calls run eagerly"):
         losses(step, 300)
-    assert step._runner.live.account.runs <= 2 * live.TRIAL
+    assert step._runner.live.account.runs <= 2 * admission.TRIAL
 
 
 def test_a_result_may_be_any_object():
@@ -401,3 +401,26 @@ def test_disabled_and_reset():
     step.reset()
     losses(step, 8)
     assert (step.stats.replays, step.memory_bytes) == (replays, 0)
+
+
+def in_bf16(function):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return function()
+
+
+def test_a_step_under_autocast_is_one_graph():
+    def body(s, x):
+        return s.descend(in_bf16(lambda: s.loss(x))).item()
+
+    assert {row.kind for row in describe(checked(body), file=io.StringIO())} == {"step"}
+
+
+@pytest.mark.parametrize("steps", [12, 30])
+def test_one_autocast_after_another_shares_no_casts(steps):
+    def body(s, x):
+        with torch.no_grad():
+            target = in_bf16(lambda: s.model(x))
+            in_bf16(lambda: s.model[0].weight.mul_(-1))
+        return s.descend(in_bf16(lambda: (s.model(x) - target).square().mean()))
+
+    checked(body, steps=steps)

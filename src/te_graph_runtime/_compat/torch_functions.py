@@ -46,9 +46,10 @@ _OPERATOR_HOMES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "tor
 #: They neither launch a kernel nor change what a later call does.
 _HARMLESS = re.compile(
     r"_?(cuda_)?(get|is|are|has|can|current)_?\w*|_cuda_(get|is)\w+|_cudnn_version|device|Size"
-    r"|[fi]info|_infer_size|_log_api_usage_once|autocast_..crement_nesting|clear_autocast_cache"
+    r"|[fi]info|_infer_size|_log_api_usage_once|autocast_..crement_nesting"
     r"|DisableTorchFunctionSubclass|_?set_(eval_frame|skip_guard_eval_unsafe)|numel|_jit_get_\w+"
     r"|(un)?set_dynamo_\w+|_dispatch_tls_local_\w+|_RecordFunctionFast|_\w+_is_in_bad_fork"
+    r"|_len_torch_function_stack"
 )
 #: These look at no more than the dtypes and devices of their tensors.
 _OF_METADATA = ("_group_tensors_by_device_and_dtype", "_get_function_stack_at")
@@ -80,11 +81,24 @@ def abandon(empty: Tensor) -> None:
     empty.__class__ = _Unfilled
 
 
+class Graphed(torch.autograd.Function):
+    """The history of a result whose backward has been part of its graph."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time. Give the first retain_graph=True."
+        )
+
+
 def with_a_spent_history(tensor: Tensor) -> Tensor:
     """Return it as a tensor through which a backward has been already."""
-    words = "Trying to backward through the graph a second time. Give the first retain_graph=True."
     with torch.enable_grad():
-        return _C._functions.DelayedError(words, 1)(tensor.requires_grad_())  # type: ignore[no-any-return]
+        return Graphed.apply(tensor.requires_grad_())  # type: ignore[no-any-return,no-untyped-call]
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -94,13 +108,17 @@ def is_view(tensor: Tensor) -> bool:
 
 def default_device() -> torch.device:
     """Return the device that the modes give new tensors."""
-    own = [mode.device for mode in map(mode_at, range(count_modes())) if is_at_the_bottom(mode)]
+    own = [
+        mode.device for mode in map(mode_at, range(count_modes())) if type(mode) is DeviceContext
+    ]
     return own[-1] if own else _CPU
 
 
-def is_at_the_bottom(mode: Any) -> bool:
-    """Say whether a mode must lie below all others."""
-    return type(mode) is DeviceContext
+def is_at_the_bottom(mode: Any, outer: Sequence[Any]) -> bool:
+    """Say whether a mode is a default device that another may lie on. A ``with torch.device``
+    pops whatever is on top when it ends, so it must be among the `outer` modes, which outlast that
+    other one."""
+    return type(mode) is DeviceContext and (mode in outer or hasattr(mode, "old_device"))
 
 
 def only_dispatches(code: CodeType, home: str) -> bool:

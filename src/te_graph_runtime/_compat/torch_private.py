@@ -366,3 +366,7 @@ def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[], None]:
     starts = getattr(torch.cuda.graphs, "_global_replay_start_hooks", None)
     ends = getattr(torch.cuda.graphs, "_global_replay_end_hooks", None)
     return launch if starts is None else lambda: graph.replay() if starts or ends else launch()
+
+
+#: Returns the tables of a module's children and of its parameters, given its ``__dict__``.
+parts_of = operator.itemgetter(CHILDREN, "_parameters")

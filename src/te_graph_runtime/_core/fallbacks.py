@@ -66,7 +66,7 @@ FOR_MODELS: Advice = {
     None: "Keep that the same from call to call",
     Cause.WARMUP: "Pad to fewer shapes, as a collator does with pad_to_multiple_of",
     Cause.CAPTURE_TIME: "Pad to fewer shapes, as a collator does with pad_to_multiple_of",
-    Cause.UNCAPTURABLE: "Move that out of the forward, or into a small module of its own",
+    Cause.UNCAPTURABLE: "Only that part runs eagerly, so change it only if it takes much time",
     Cause.STRUCTURE: "Pass tensors in tuples, lists or dicts; for a KV cache, use_cache=False",
     Cause.CONSTANT: "Pass it as a tensor on the GPU",
     Cause.HOOK: "A larger part is graphed once that hook is gone",
@@ -83,21 +83,8 @@ FOR_MODELS: Advice = {
 }
 FOR_STEPS: Advice = {
     **FOR_MODELS,
-    Cause.SIDE_EFFECT: "Move that out of the step, and return what it needs",
-    Cause.UNCAPTURABLE: "Return the value, and use it outside the step",
-    Cause.STRUCTURE: "Pass and return dense tensors and numbers, in tuples, lists or dicts",
-    Cause.REQUIRES_GRAD: "Call requires_grad_() inside the step, or make it an nn.Parameter",
-    Cause.STORED_HISTORY: "Run its backward inside the step, and then set what holds it to None",
-    Cause.HOST_RANDOM: "Draw them on the GPU, or pass them as a tensor",
-    Cause.OPTIMIZER: "docs/graph_step.md lists the optimizers with which a step is one graph",
-    Cause.FP8: "Enter TE's autocast inside the step",
-    Cause.COLLECTIVE: "Move that out of the step, if it is not the model's own",
-    Cause.DEVICE: "Keep the step on one device",
-    Cause.HOOK: "Register hooks once, on modules or tensors",
-    **dict.fromkeys(
-        (Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.AUDIT),
-        "Keep what changes out of the step, or pass it as a tensor among the arguments",
-    ),
+    Cause.OPTIMIZER: "docs/graph_step.md lists the optimizers whose step replays",
+    Cause.TRAINER: "Upgrade te-graph-runtime, or use a release that docs/graph_trainer.md lists",
 }
 
 
@@ -108,11 +95,11 @@ class Stats:
     Attributes
     ----------
     replays
-        The number of calls that replayed a graph.
+        The number of calls that replayed a graph. One whose Python was live counts if most of its
+        kernels replayed.
     fallbacks
         A ``Counter`` of the calls that did not match the capture, by cause. For the causes, see
-        ``docs/correctness.md#when-a-call-does-not-match``. `graph_step` also counts each capture
-        that leaves an optimizer eager.
+        ``docs/correctness.md#when-a-call-does-not-match``.
     eager
         A ``Counter`` of all the calls that ran eagerly, by cause, whether or not as a fallback.
     """

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import gc
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from .._core import threads
+from torch import nn
+
+from .._core import references, threads
 from .._core.fallbacks import Reporter, Stats
 from .._core.options import is_audited
 from .._tape.account import Account, Tally
-from .._tape.tape import Tape
+from .._tape.tape import Tape, running
 from ..errors import Cause, Mismatch, Tier
+from .admission import Admission
 from .budget import MemoryBudget
-from .learner import REFUSAL_LIFE
 from .segment_graphs import SegmentGraphs
 
-#: After this many runs in a row in which less than this share of the kernels was on its way to a
-#: graph, the tape rests.
-TRIAL, LEAST_SHARE = 16, 0.25
+#: After this many further segments have got graphs, it looks for objects that it alone keeps.
+LOOK_EVERY = 16
 
 
 class LiveRunner:
@@ -31,29 +34,27 @@ class LiveRunner:
         reporter: Reporter,
     ) -> None:
         """`options` are keywords of `graph_model`."""
-        self.account, self._reporter = Account(), reporter
+        self.account, self._reporter, self._budget = Account(), reporter, budget
         self.segments = SegmentGraphs(driver, options, budget, self.account)
         audits = is_audited(options.get("audit"), by_default=True)
         self.tape = Tape(self.segments, self.account, audits)
-        #: By the function that it has run: its runs in vain, the calls left of its rest, and the
-        #: number of its rests.
-        self._trials: dict[object, list[int]] = {}
+        #: By the function that it runs.
+        self._admissions: dict[object, Admission] = defaultdict(Admission)
         self._news: list[tuple[Mismatch, str]] = []
+        #: The ids of the parameters that it had at its last look, and when the next is due.
+        self._held, self._next_look = set[int](), LOOK_EVERY
 
-    def takes(self, subject: object, name: str, stats: Stats) -> bool:
+    def takes(self, subject: object, name: str, stats: Stats, arguments: Any) -> bool:
         """Say whether a call may `run` now, which it then must. Before that, the policy is applied
         to what the last run has found, so an error never comes in the middle of a step."""
         while self._news:
             reason, outcome = self._news.pop(0)
             stats.fallbacks[reason.cause] += 1
             self._reporter.report(name, reason, outcome)
-        if (trial := self._trials.setdefault(subject, [0, 0, 0]))[1]:
-            trial[1] -= 1
-            return False
-        return self.tape.take_turn()
-
-    def is_resting(self, subject: object) -> bool:
-        return subject in self._trials and bool(self._trials[subject][1])
+        if self.segments.bindings >= self._next_look and not running:
+            self._next_look = self.segments.bindings + LOOK_EVERY
+            self._forget_the_dropped()
+        return self._admissions[subject].admits(arguments) and self.tape.take_turn()
 
     def run(
         self,
@@ -66,7 +67,7 @@ class LiveRunner:
         try:
             return self.tape.run(function, args, kwargs)
         finally:
-            self._count(self._trials[subject], stats, self.account.tally)
+            self._count(self._admissions[subject], stats, self.account.tally)
 
     @property
     def tier(self) -> Tier | None:
@@ -98,7 +99,21 @@ class LiveRunner:
             for each in [each for each in optimizers if dropped is None or id(each) in dropped]:
                 del optimizers[each]
 
-    def _count(self, trial: list[int], stats: Stats, tally: Tally) -> None:
+    def _forget_the_dropped(self) -> None:
+        """The program may have made parameters, used them for some runs, and let go of them."""
+        earlier, self._held = self._held, self._parameters()
+        if self._held - earlier:
+            gc.collect()  # Garbage that refers to them would count as their user.
+            with threads.locked():
+                dropped = references.kept_only_by(self, self.tape, self.segments, self._budget)
+            self.forget(self._held & dropped)
+            self._held = self._parameters()
+
+    def _parameters(self) -> set[int]:
+        held = (each for family in self.segments for each in family.objects)
+        return {id(each) for each in held if isinstance(each, nn.Parameter)}
+
+    def _count(self, admission: Admission, stats: Stats, tally: Tally) -> None:
         others = tally.eager + tally.waiting
         if tally.replayed > others and tally.replayed > 3 * tally.waiting and not tally.is_traced:
             stats.replays += 1
@@ -106,11 +121,8 @@ class LiveRunner:
             stats.eager[tally.cause if tally.waiting >= tally.eager else Cause.UNCAPTURABLE] += 1
         findings, self.tape.skipper.findings = self.tape.skipper.findings, []
         self._news += ((each, "Its last replays may have been wrong") for each in findings)
-        if tally.has_refusal and tally.cause is not Cause.NO_GAIN and not trial[0] % TRIAL:
+        if tally.has_refusal and tally.cause is not Cause.NO_GAIN and admission.is_at_a_start:
             known = {each.cause for each, _ in self._news} | stats.fallbacks.keys()
             news = (each for _, each in self.refusals() if each.cause not in known)
             self._news += [(each, "Those calls run eagerly") for each in news][:1]
-        is_in_vain = tally.replayed + tally.promising <= LEAST_SHARE * (tally.replayed + others)
-        trial[0] = trial[0] + 1 if is_in_vain else 0
-        if trial[0] >= TRIAL:
-            trial[:] = TRIAL // 2, 2 * REFUSAL_LIFE << trial[2], trial[2] + 1
+        admission.note(tally.replayed + tally.promising, tally.replayed + others)

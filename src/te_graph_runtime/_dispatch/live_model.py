@@ -16,6 +16,7 @@ from .._tape import call_watch
 from .._tape.tape import running
 from .._tracing import known_code
 from . import attach, memory_pressure
+from .budget import MemoryBudget
 from .learner import device_obstacle
 from .live import LiveRunner
 from .unit import Unit
@@ -31,9 +32,10 @@ class LiveTree(UnitTree):
         roots: Sequence[nn.Module],
         options: Mapping[str, Any],
         names: Sequence[str] = (),
+        budget: MemoryBudget | None = None,
     ) -> None:
         memory_pressure.collect_earlier_handles()
-        super().__init__(driver, roots, options, names=names)
+        super().__init__(driver, roots, options, budget, names)
         self.shared.live = self.live = LiveRunner(
             driver, options, self.shared.budget, self.shared.reporter
         )
@@ -65,7 +67,8 @@ class _Method(GraphedForward):
                 self._unit.module, *args, **kwargs
             )
         unit = self._unit
-        if running or not self._may_run_live() or not self._live.takes(self, unit.name, unit.stats):
+        may_run = not running and self._may_run_live()
+        if not (may_run and self._live.takes(self, unit.name, unit.stats, (args, kwargs))):
             return self._original(*args, **kwargs)
         unit.learner.calls += 1
         return self._live.run(self, unit.stats, self._original, args, kwargs)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._compat import modes
 from .._core import threads
+from .._core.fallbacks import Stats
 from .._core.threads import Unlocked
 from .._steps.arguments import StepCall
 from .._steps.survey import StepSurvey
@@ -55,6 +56,14 @@ class LiveStep(StepRunner):
             self.live.forget()
             self.units.reset()
 
+    def total(self) -> Stats:
+        """Return the counts that its handle shows."""
+        return self.stats
+
+    def remarks(self) -> Iterator[str]:
+        """Yield what its report is to end with."""
+        yield from ()
+
     def _parts(self) -> Sequence[object]:
         return *super()._parts(), self.live, self.live.tape, self.live.segments
 
@@ -88,6 +97,8 @@ class LiveStep(StepRunner):
         if not self.units.knows(call.outline):
             self.stats.eager[Cause.WARMUP] += 1
             result, survey = self._trace(call)
+            if self._has_news(survey):
+                return result
             self._note_survey(call, survey)
             if call.outline in self.obstacles:
                 self.obstacles[call.outline] = [reason, *survey.blockers, *survey.effects]
@@ -104,15 +115,27 @@ class LiveStep(StepRunner):
     def _run_live(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_new: bool = False
     ) -> Any:
-        run: Callable[[], Any]
-        if not is_new and self.live.takes(self, self.name, self.stats):
-            run = functools.partial(self.live.run, self, self.stats, self._function, args, kwargs)
+        subject = None if is_new else self
+        return self.run_live(subject, self._function, args, kwargs, self.stats)
+
+    def run_live(
+        self,
+        subject: object,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        stats: Stats,
+    ) -> Any:
+        """Make a call on the tape, if that takes it for this `subject`, or else with the units."""
+        if subject is not None and self.live.takes(subject, self.name, self.stats, (args, kwargs)):
             try:
-                return self.units.run(run)
+                return self.units.run(
+                    functools.partial(self.live.run, subject, stats, function, args, kwargs)
+                )
             finally:
                 self.tier = self.live.tier or self.tier
-        self.stats.eager[Cause.WARMUP] += 1
+        stats.eager[Cause.WARMUP] += 1
         self.tier = Tier.UNITS if self.units.trees else Tier.EAGER
-        self.learner.calls += self._is_always_live
+        self.learner.calls += self._is_always_live and stats is self.stats
         self.learner.is_review_due()
-        return self.units.run(functools.partial(self._function, *args, **kwargs))
+        return self.units.run(functools.partial(function, *args, **kwargs))

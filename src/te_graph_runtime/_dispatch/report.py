@@ -65,7 +65,7 @@ def of_model(tree: UnitTree) -> str:
 
 def of_step(runner: LiveStep) -> str:
     graphs = list(runner.graphs)
-    lines = [f"{runner.name}, tier: {runner.tier}. {runner.stats}."]
+    lines = [f"{runner.name}, tier: {runner.tier}. {runner.total()}."]
     if runner.graphs.budget.capture_seconds:
         kinds = f"{len(graphs)} kind(s) of step. " * bool(graphs)
         lines.append(kinds + _costs(runner.graphs.budget))
@@ -78,7 +78,7 @@ def of_step(runner: LiveStep) -> str:
     lines += _of_live(runner.live, obstacles, [])
     for tree in (each for each in runner.units.trees if each.used):
         lines += ["Modules:", textwrap.indent(of_model(tree), "  ")]
-    return "\n".join(lines)
+    return "\n".join([*lines, *runner.remarks()])
 
 
 def _of_live(live: LiveRunner, obstacles: Iterable[Mismatch], eager: list[str]) -> Iterator[str]:

@@ -72,6 +72,8 @@ class SegmentGraphs:
         self._tree = UnitTree(driver, [], self._options, budget)
         self._families: dict[Hashable, Family] = {}
         self._halvings = 0
+        #: How often it has given a family graphs, which keep that family's objects alive.
+        self.bindings = 0
         self._preview: Preview | None = None
         #: By the leaves that their backward reaches. Segments that add to the same gradients are
         #: seldom in one run, and no other may have to move those out of its way.
@@ -200,10 +202,10 @@ class SegmentGraphs:
         kept = {*program.wanted, *program.outputs}
         self.run_eagerly(lambda: program.evaluate(into, kept), id(program))
         awaiting = program.awaiting(into) if is_first else []
+        if awaiting and tally.has_news and family.launches < OFTEN:
+            return  # A new call may have ended it early, so nothing is to be learnt from that.
         if awaiting and not all(read.forecast for read in program.reads):
-            # No backward follows its reads on the tape, unless chance has ended it early.
-            if not tally.has_news or family.launches >= OFTEN:
-                program.cut_at_its_reads()
+            program.cut_at_its_reads()  # No backward follows them on the tape.
         elif is_first and not (awaiting and program.split_for(awaiting)):
             for read in program.reads:
                 read.forecast = read.forecast or Forecast()
@@ -247,6 +249,7 @@ class SegmentGraphs:
             )
             runner.watch([each for each in program.held if isinstance(each, torch.optim.Optimizer)])
         family.graphed.learner.is_warm, family.binding = True, binding
+        self.bindings += 1
         return True
 
     def _pool_for(self, reached: Collection[Ref], externals: Sequence[Tensor]) -> StepPool:

@@ -43,6 +43,7 @@ LOOKOUT = 32
 #: A kind of call is given up if this many of its surveys were outdated before a capture.
 MOST_SURVEYS = 4
 _OF_PYTHON = Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.MODE, Cause.HOOK
+_NEW_OPTIMIZER = Mismatch(Cause.OPTIMIZER, "it has a new optimizer in each call")
 _OUTDATED = Mismatch(Cause.ATTRIBUTE, "what it uses has changed again by each next call")
 
 
@@ -83,6 +84,7 @@ class StepRunner:
         #: By id, the long containers that have come twice in a row, and those of the last call.
         self._lasting: dict[int, Any] = {}
         self._long: Sequence[Any] = ()
+        self._news_in_a_row = 0
         self._retirements: Counter[Hashable] = Counter()
         memory_pressure.register(self)
 
@@ -143,10 +145,12 @@ class StepRunner:
 
     def watch(self, optimizers: Sequence[Any]) -> bool:
         """Follow the settings of these from now on. Say whether any of them is new."""
-        own = filter(torch_private.is_own_optimizer, optimizers)
-        new = {each: OptimizerWatch(each) for each in own if each not in self._watches}
+        new = {each: OptimizerWatch(each) for each in filter(self._is_unwatched, optimizers)}
         self._watches |= new
         return bool(new)
+
+    def _is_unwatched(self, optimizer: Any) -> bool:
+        return torch_private.is_own_optimizer(optimizer) and optimizer not in self._watches
 
     def _is_bypassed(self) -> bool:
         return bool(self._is_reset or bypassing or cuda.is_capturing() or te.is_capturing())
@@ -256,11 +260,13 @@ class StepRunner:
         # What the first has seen may be set-up, or another thread's doing.
         with threads.exclusively() if is_second_look else contextlib.nullcontext():
             result, survey = self._trace(call)
-        is_new = self.watch(survey.found)
+        is_new = self._has_news(survey)
         for watch in self._watches.values():
             watch.look(self.learner.calls)
         reasons = [*survey.blockers, *self._of_optimizers(survey), *survey.effects]
-        if is_new or (survey.behaviour.has_set_up and kind.seen is None):
+        if not is_new and any(self._is_unwatched(each) for each in survey.found):
+            self._give_up(kind, call, [_NEW_OPTIMIZER, *survey.blockers], survey)
+        elif is_new or (survey.behaviour.has_set_up and kind.seen is None):
             kind.seen = kind.seen or _Seen.SET_UP
         elif not reasons and kind.watched < MOST_SURVEYS:
             kind.seen, kind.watched = None, kind.watched + 1
@@ -270,6 +276,13 @@ class StepRunner:
         else:
             self._give_up(kind, call, reasons or [_OUTDATED], survey)
         return result
+
+    def _has_news(self, survey: StepSurvey) -> bool:
+        """Say whether a survey has met an optimizer for the first time, and so followed its Python.
+        That is no reason for another if the step makes one in each call."""
+        is_new = self._news_in_a_row < MOST_SURVEYS // 2 and self.watch(survey.found)
+        self._news_in_a_row = self._news_in_a_row + 1 if is_new else 0
+        return is_new
 
     def _of_optimizers(self, survey: StepSurvey) -> Iterator[Mismatch]:
         for watch in map(self._watches.__getitem__, survey.updates):

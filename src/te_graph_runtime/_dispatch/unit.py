@@ -5,12 +5,13 @@ Note [Units]
 A *unit* is a module that may get graphs. Units nest, and of those on the call stack only one is in
 charge: the outermost that nothing blocks. The units inside it are plain forwards for that call::
 
-    model            blocked, since its head reads a value on the host: it runs eagerly
+    model            blocked, since its head holds a collective: it runs eagerly
       encoder        in charge: it warms up, is captured, and then replays
         layers.0     covered by the encoder: it neither counts the call nor captures
       head           blocked
         head.mlp     in charge
 
+If only its Python blocks it, a unit runs live instead, and those inside it are part of its tape.
 Whether a unit is blocked depends on the mode and on the call, so each keeps the units of its
 *parts*, the modules directly inside it. Those further down are attached only while they are needed.
 """
@@ -76,7 +77,7 @@ _thread = _Thread()
 class Live(Protocol):
     """See `LiveRunner`."""
 
-    def takes(self, subject: object, name: str, stats: Stats) -> bool: ...
+    def takes(self, subject: object, name: str, stats: Stats, arguments: Any) -> bool: ...
 
     def run(self, subject: object, stats: Stats, function: Any, args: Any, kwargs: Any) -> Any: ...
 
@@ -449,7 +450,7 @@ class Unit(GraphedCallable):
         if (
             live
             and not torch_private.in_function_forward()
-            and live.takes(self, self.name, self.stats)
+            and live.takes(self, self.name, self.stats, (args, kwargs))
         ):
             if (cache := _thread.caches.get(self)) is not None:
                 args, kwargs = huggingface.with_cache(args, kwargs, cache)

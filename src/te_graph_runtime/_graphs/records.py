@@ -159,6 +159,9 @@ class CapturedLayer:
     #: Whether it changes lasting tensors, and whether after the last that it saves for a backward.
     updates_state: bool
     updates_state_last: bool
+    #: The lasting memory that it uses, and the part of that which it writes.
+    used_memory: Collection[torch.UntypedStorage]
+    written_memory: Collection[torch.UntypedStorage]
     has_learnt_to_retain: bool
     draws_random_numbers: bool
     #: What the forward has asked about its tensor arguments.

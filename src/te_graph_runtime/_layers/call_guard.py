@@ -30,6 +30,9 @@ _TOLERATED = (
 )
 _STRIDED = torch.strided
 _ALIASED = Mismatch(Cause.STRUCTURE, "it writes to an argument that shares memory with another")
+_IN_ITS_STATE = Mismatch(
+    Cause.STRUCTURE, "an argument shares memory with a tensor of its own, and it writes to either"
+)
 _RECOMPUTED_IN_PART = Mismatch(
     Cause.SIDE_EFFECT, "it ends by updating its state, which the checkpoint around it may repeat"
 )
@@ -73,7 +76,8 @@ class CallGuard:
         )
         rare = record.generator_roles, record.check_libraries, record.updates_state_last
         is_keyed = record.grad_mode is not None or any(rare)
-        self._is_special = bool(record.loaded or record.mutated_inputs or is_keyed)
+        writes = record.mutated_inputs or record.written_memory
+        self._is_special = bool(record.loaded or writes or is_keyed)
 
     def check(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], grad: bool, tolerated: list[Mismatch]
@@ -179,6 +183,10 @@ class CallGuard:
             if not (record.is_scheduled and problem.cause in _TOLERATED):
                 return problem
             tolerated.append(problem)
+        for index, tensor in enumerate(tensors):  # The graph would work on a copy of it.
+            own = record.used_memory if index in record.mutated_inputs else record.written_memory
+            if own and memory.is_plain(tensor) and tensor.untyped_storage() in own:
+                return _IN_ITS_STATE
         if record.loaded:
             if isinstance(state := record.loaded.gather(), Mismatch):
                 return state

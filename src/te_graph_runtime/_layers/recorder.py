@@ -150,6 +150,8 @@ class LayerRecorder:
             values_before=values_before,
             updates_state=findings.has_eager_route and bool(findings.usage.written or changes),
             updates_state_last=findings.updates_state_last,
+            used_memory=findings.usage.memory,
+            written_memory=findings.usage.written,
             has_learnt_to_retain=plan.has_learnt_to_retain,
             draws_random_numbers=findings.draws_random_numbers,
             arguments=findings.layout(arguments, plan.is_warm),

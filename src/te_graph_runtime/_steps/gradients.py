@@ -209,6 +209,15 @@ class StepGradients:
             return REPLACED
         return None
 
+    def share_memory_with(self, tensors: Sequence[Tensor]) -> bool:
+        """Say whether any of these is, or is a view of, a gradient that the graph may change."""
+        if not (self._fixed or self._moved):
+            return False
+        # One user is the tensor, and one its storage's object.
+        shared = [s for s in map(Tensor.untyped_storage, tensors) if storages.use_counter(s)() > 2]
+        leaves = (*self._fixed, *(leaf for leaf, _ in self._moved)) if shared else ()
+        return any(_grad_of(leaf).untyped_storage() in shared for leaf in leaves)
+
     def prepare(self) -> None:
         """Make ``.grad`` what the graph reads, and save from it all that it would overwrite."""
         aliases = self._home.aliases

@@ -79,6 +79,8 @@ class StepGraph:
         """`given` are the tensors of a call. One `is_under_way` if it has had a preview."""
         if mismatch := self.early_mismatch(given, not is_under_way) or self.gradients.mismatch():
             return mismatch
+        if self.gradients.share_memory_with(given):
+            return _ALIASED
         has_new_hooks = self._registered != (registered := torch_private.hooks_registered())
         if has_new_hooks and self.survey.runs_a_backward:
             if blockers.has_hooked_accumulators(self.survey.leaves):

@@ -9,6 +9,8 @@ from .._tracing import known_code
 from ..errors import Cause
 
 REMEMBERED_NOTES = 256
+#: For this many runs, a call that has not been seen before is no news.
+FIRST_RUNS = 8
 
 
 class Kind(enum.Enum):
@@ -56,6 +58,8 @@ class Account:
         self.notes: dict[tuple[Kind, str, str], int] = {}
 
     def begin_run(self) -> None:
+        if self.tally.has_news and self.runs <= FIRST_RUNS:  # Each new call has ended a segment.
+            self.notes.clear()
         self.runs, self.tally = self.runs + 1, Tally()
 
     def note(self, kind: Kind, words: str, line: str | None = None) -> None:

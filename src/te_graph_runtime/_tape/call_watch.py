@@ -7,8 +7,10 @@ single instructions, which is several times slower.
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
@@ -52,16 +54,15 @@ class Listener(Protocol):
         """Another thread is about to make a call."""
 
 
-#: By the id of a code object, which is kept with it.
+#: By the id of a code object, for as long as that lives.
 _callers: dict[int, Caller] = {}
 _calls: dict[int, dict[int, opcodes.Step]] = {}
-_kept: list[CodeType] = []
+_watchers: dict[int, weakref.ref[CodeType]] = {}
 
 
 def make_quiet(function: Callable[..., Any]) -> None:
     """Say that one of this library's functions knows of the tape."""
     _callers[id(function.__code__)] = Caller.QUIET
-    _kept.append(function.__code__)
 
 
 def _caller_of(frame: FrameType) -> Caller:
@@ -77,8 +78,13 @@ def _caller_of(frame: FrameType) -> Caller:
     else:
         caller = Caller.ORDINARY
     _callers[id(code)] = caller
-    _kept.append(code)
+    _watchers[id(code)] = weakref.ref(code, functools.partial(_forget, id(code)))
     return caller
+
+
+def _forget(key: int, _: object) -> None:
+    for table in (_callers, _calls, _watchers):
+        table.pop(key, None)
 
 
 class CallWatch:

@@ -32,6 +32,8 @@ class Verdict(enum.IntEnum):
     HARMLESS = enum.auto()
     #: It changes the `Context`.
     SETS_CONTEXT = enum.auto()
+    #: It ends an autocast, whose casts later calls must not share.
+    CLEARS_CASTS = enum.auto()
     #: It may rely on all earlier kernels having been launched.
     CUT = enum.auto()
     #: It may also launch kernels itself, or change how they are launched.
@@ -45,6 +47,7 @@ class Verdict(enum.IntEnum):
 _FIXED: dict[int, Verdict] = {
     **dict.fromkeys(map(id, torch_functions.CONTEXT_SETTERS), Verdict.SETS_CONTEXT),
     **dict.fromkeys(map(id, torch_functions.MODE_TESTS), Verdict.AVOIDS_MODES),
+    id(torch.clear_autocast_cache): Verdict.CLEARS_CASTS,
     id(sys.settrace): Verdict.ENDS_THE_WATCH,
     id(sys.breakpointhook): Verdict.ENDS_THE_WATCH,
     id(breakpoint): Verdict.ENDS_THE_WATCH,

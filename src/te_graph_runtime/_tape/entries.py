@@ -217,7 +217,7 @@ class Entry:
     @property
     def does_nothing(self) -> bool:
         """Whether it only returns an argument, as ``contiguous`` mostly does."""
-        is_marked = self.promoted or self.call.effect or self.is_a_read
+        is_marked = self.promoted or self.call.effect or self.is_a_read or not self.call.args
         return not (self.made or self.signature.kernels or is_marked)
 
     def _ref_for(self, result: Result) -> Ref:

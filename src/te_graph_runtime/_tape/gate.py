@@ -27,6 +27,8 @@ class Gate:
         self.is_busy = False
         #: While it is shut for some code: the frames whose next call will show that to be over.
         self.callers: set[FrameType] | None = None
+        #: The modes that were there when the present run began.
+        self._outer: list[Any] = []
         self.inside, self.aside = _Inside(self), _Aside(self)
 
     def is_open(self) -> bool:
@@ -34,6 +36,7 @@ class Gate:
 
     def start(self) -> None:
         self.thread, self.callers = _get_ident(), None
+        self._outer = list(map(torch_functions.mode_at, range(count_modes())))
         self._insert()
         self.watch.start()
 
@@ -110,7 +113,7 @@ class Gate:
         """It lies below the program's own modes, and so sees calls as they leave those."""
         above = []
         while (count := count_modes()) and not torch_functions.is_at_the_bottom(
-            torch_functions.mode_at(count - 1)
+            torch_functions.mode_at(count - 1), self._outer
         ):
             above.append(pop_mode())
         for mode in (self._mode, *reversed(above)):

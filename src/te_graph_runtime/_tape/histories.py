@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from .entries import Entry, Ref
+from .entries import Call, Effect, Entry, Ref
+from .signatures import Signature
 
 
 class Histories:
@@ -59,15 +60,42 @@ class Histories:
         return found or self._entries[0]
 
 
-def behind(entries: Sequence[Entry], roots: Collection[Ref]) -> set[Ref]:
-    """Return the tensors through which backwards go: from these roots, and among the calls."""
+def behind(entries: Sequence[Entry], roots: Collection[Ref], with_calls: bool = True) -> set[Ref]:
+    """Return the tensors through which backwards go: from these roots, and `with_calls`, from
+    the calls of autograd among the entries."""
     found = {ref.owner for ref in roots}
     for entry in reversed(entries):
         touched = (ref.owner for ref in (*entry.returned, *entry.promoted) if ref)
         flows = entry.signature.is_differentiable and not found.isdisjoint(touched)
-        if entry.runs_autograd or flows:
+        if (with_calls and entry.runs_autograd) or flows:
             found.update(ref.owner for ref in entry.call.refs if _is_joined(ref))
     return found
+
+
+def hazard_of(call: Call, signature: Signature, last: Entry) -> Hashable:
+    """Return what else decides whether autograd refuses a call that follows an entry, or None.
+
+    It may refuse a write to a view, and a backward through a tensor that has been overwritten or
+    through a history that another has used. The error must come from the program's own call, so
+    each such case is first made at once.
+    """
+    views = (view for at in signature.rebased for view in call.refs[at].views())
+    if makers := [view.entry.call for view in views if view.source and view.entry]:
+        return tuple((each.function, each.context) for each in makers)
+    if call.effect is not Effect.BACKWARD:
+        return None
+    entries = last.path()
+    reached = behind(entries, call.refs, with_calls=False)
+    inner = {ref for ref in reached if ref.entry and not last.form_of(ref, ()).is_leaf}
+    first = min((ref.entry.depth for ref in inner if ref.entry), default=1)
+    hazards = []
+    for at, entry in enumerate(entries[first - 1 :]):
+        roots = entry.call.refs if entry.runs_autograd else ()
+        spent = behind(entries[: entry.depth - 1], roots, with_calls=False) & inner if roots else ()
+        written = {entry.call.refs[i].owner for i in entry.signature.written} & reached
+        if spent or any(ref.entry or not entry.signature.is_differentiable for ref in written):
+            hazards.append((at, bool(entry.call.kwargs.get("retain_graph"))))
+    return (*hazards, *(each.signature for each in entries[first - 1 :])) if hazards else None
 
 
 def _masks_after(entry: Entry, masks: dict[Ref, int]) -> dict[Ref, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -92,13 +93,14 @@ def on_the_device(
         if isinstance(args[1], Tensor):
             return Tensor.to, (args[0], args[1].device, args[1].dtype), kwargs
     elif function is Tensor.new_tensor and len(args) == 2 and not isinstance(args[1], Tensor):
-        return torch.tensor, args[1:], {"dtype": args[0].dtype, "device": args[0].device, **kwargs}
+        given = {name: each for name, each in kwargs.items() if each is not None}
+        return torch.tensor, args[1:], {"dtype": args[0].dtype, "device": args[0].device, **given}
     if (numpy := sys.modules.get("numpy")) is not None:
-        scalars = numpy.integer, numpy.floating, numpy.bool_
+        scalars = numpy.integer, numpy.floating  # torch takes NumPy's bool for a float.
         if any(isinstance(each, scalars) for each in _leaves((*args, *kwargs.values()))):
-            return function, *substituted(
-                (tuple(args), dict(kwargs)), _as_a_number, (*scalars, slice)
-            )
+            new = substituted((tuple(args), dict(kwargs)), _as_a_number, (*scalars, slice))
+            if not any(isinstance(each, scalars) for each in _leaves((*new[0], *new[1].values()))):
+                return function, *new
     return None
 
 
@@ -123,7 +125,7 @@ def _as_a_number(value: Any) -> Any:
 
 
 def _is_whole(value: Any) -> bool:
-    return hasattr(value, "__index__") and not isinstance(value, (bool, Tensor))
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _moved(value: Any, like: Tensor, non_blocking: bool = False) -> Any:

@@ -121,8 +121,10 @@ class Pending:
         """Return the token of a tensor that is new to the segment."""
         try:
             form = tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf
-        except RuntimeError:  # It is sparse or nested.
+        except RuntimeError:  # It is nested, or in a compressed layout.
             raise Unusual from None
+        if tensor.is_sparse:
+            raise Unusual
         if tensor.device != self.device or (form[2].is_complex and tensor.is_conj()):
             raise Unusual
         return (form, id(tensor)) if type(tensor) is nn.Parameter else form

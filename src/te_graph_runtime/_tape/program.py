@@ -58,6 +58,12 @@ class Program:
         ]
         with_history = [ref for ref in self.externals if not externals[ref.index].is_leaf]
         self.histories = Histories(self.entries, with_history, self.outputs, roots)
+        read = {r for e in self.entries if e.signature.is_differentiable for r in e.call.refs}
+        views = (ref for ref in wanted if ref.is_tracked and ref in read)
+        #: Views that are wanted, and through which gradients flow to its other results.
+        self._inner_views = [ref for ref in views if end.form_of(ref, externals).requires_grad]
+        #: An ``out=`` may give these other memory, which it cannot if theirs is lent.
+        self._empty = [r for r in self.outputs if 0 in r.form.shape and not r.form.requires_grad]
         #: The last call that has failed under a capture.
         self.culprit: Entry | None = None
         #: For whoever launches it.
@@ -78,7 +84,7 @@ class Program:
             repr(e.call.kwargs.get(n)) for e in self.entries if e.runs_autograd for n in _KEEPING
         )
         results = names(self.outputs), names(self.leaves), names(self.histories.roots)
-        return *calls, *options, *results, *map(id, self.held)
+        return *calls, *options, *results, names(self._inner_views), *map(id, self.held)
 
     @property
     def name(self) -> str:
@@ -129,6 +135,8 @@ class Program:
         """Put the wanted results into `values`, after `run` has `returned` for these externals. The
         outputs at the `spent` positions have come without the history that a backward has used."""
         values.update(zip(self.outputs, returned, strict=False))
+        for ref in self._empty:
+            values[ref] = values[ref].clone()
         for at in spent:
             values[self.outputs[at]] = torch_functions.with_a_spent_history(returned[at])
         if not (self._views or self.leaves):
@@ -175,7 +183,8 @@ class Program:
 
     def split_for(self, awaiting: Sequence[Ref]) -> bool:
         """Graphs whose results await a backward are those of a forward: it leaves gradients
-        alone, makes no leaves, and has true `Histories`.
+        alone, makes no leaves, has true `Histories`, and leaves the program no view that it has
+        used, as one that is taken again would lie outside the history of the results.
 
         Cut the tape if this is none, and say whether it was cut.
         """
@@ -183,7 +192,8 @@ class Program:
         if not users:
             for entry in self.leaves.values():
                 entry.make_eager("it makes a leaf that outlives its segment")
-            if not self.leaves and (end := self.histories.end_of_a_true_prefix()):
+            first_view = self._inner_views[0].entry if self._inner_views else None
+            if not self.leaves and (end := first_view or self.histories.end_of_a_true_prefix()):
                 end.cut()
                 return True
             return bool(self.leaves)

@@ -8,15 +8,17 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._compat import cuda, modes, switches, te, torch_functions, torch_private
 from .._core import memory, threads
 from .._tracing import known_code
 from .._tracing.memory_trace import tensors_in
 from . import host_data, numbers, signatures
-from .account import Account, Kind
+from .account import FIRST_RUNS, Account, Kind
 from .entries import Call, Context, Effect, Entry, Ref, promotions, substituted
 from .gate import Gate
+from .histories import hazard_of
 from .pending import Held, Pending, Unusual, constant_token
 from .program import Program, Values
 from .signatures import Signature
@@ -26,8 +28,6 @@ from .undo import Stage
 MOST_ENTRIES = 200_000
 #: The segments may fork this often. With more forks, each becomes a cut.
 MOST_FORKS = 2
-#: For this many runs, a call that has not been seen before is no news.
-FIRST_RUNS = 8
 _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
 _UNDER_A_WATCHER = Signature("something around it must see each operator", 1)
 _READ = Signature(signatures.READS)
@@ -84,6 +84,8 @@ class Recorder:
         #: What was new to it last in this run.
         self.novelty: Hashable = None
         self._default_device = torch.device("cpu")
+        #: By a parameter, the run in which it was met first.
+        self._first_runs: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
         self.forget()
 
     def forget(self) -> None:
@@ -143,6 +145,15 @@ class Recorder:
             return self.at_once(function, args, kwargs or {}, signature)
         pending.take_back()
         return self._meet(key is not None, function, args, kwargs or {}, effect)
+
+    def note_a_clearing(self) -> None:
+        """Put on the tape that autocast forgets its casts."""
+        here, key = self.pending.entry, torch.clear_autocast_cache
+        if here.depth and not here.is_a_cut and here.call.context.autocast is not None:
+            if key not in here.children:
+                call = Call(key, (), {}, here.call.context, [])
+                here.add(key, call, Signature(), self.pending.externals, {}).line = here.line
+            self.pending.entry = here.children[key]
 
     def uploaded(self, tensor: Tensor, index: Any) -> Any:
         """Return an index with its arrays on the tensor's device."""
@@ -296,11 +307,20 @@ class Recorder:
         refs = [pending.refs[id(each)] for each in tensors]
         given = substituted((tuple(args), dict(kwargs)), lambda t: pending.refs[id(t)], Tensor)
         call = Call(function, given[0], given[1], context, refs, effect, _held_in(args, kwargs))
+        parameters = (each for each in tensors if type(each) is nn.Parameter)
+        first_runs = [self._first_runs.setdefault(each, account.runs) for each in parameters]
         if effect >= Effect.UPDATE:
             signature = Signature(kernels=1, run=-1)
+            if (hazard := hazard_of(call, signature, here)) and hazard not in self._signatures:
+                account.tally.has_news = True
+                result = self.at_once(function, args, kwargs, Signature())
+                self._signatures[hazard] = signature
+                return result
         else:
             signature_key = self._signature_key(call)
             known = self._signatures.get(signature_key)
+            if known is not None and (hazard := hazard_of(call, known, here)):
+                known = self._signatures.get(signature_key := (signature_key, hazard))
             if known is None or known.is_doubtful:
                 return self._observe(signature_key, known, function, args, kwargs, tensors)
             signature = known
@@ -310,7 +330,7 @@ class Recorder:
             here.obstacles[key] = signature
             self._size += 1
             return self.at_once(function, args, kwargs, signature)
-        if signature.run == account.runs:  # It may never come in another run.
+        if account.runs in (signature.run, *first_runs):  # It may never come in another run.
             account.tally.waiting += signature.kernels
             account.tally.has_news = True
             return self.at_once(function, args, kwargs, signature)

@@ -9,17 +9,17 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import switches
+from .._compat import cuda, switches
 from .._core import trees
 from .._graphs.records import next_audit
 from .._steps.survey import observing
 from .._tracing import known_code
-from .._tracing.behaviour import Behaviour
+from .._tracing.behaviour import Behaviour, lost_by_a_copy
 from .._tracing.guard import Guard
 from .._tracing.python_trace import PythonTrace
 from ..errors import Cause, Mismatch
@@ -231,6 +231,8 @@ class Skipper:
         self._recorder.is_tracing = self._account.tally.is_traced = True
         function = getattr(call.func, "__func__", call.func)
         trace = PythonTrace({type(module).__name__: module, "its forward": function})
+        arguments = call.args, call.keywords
+        before = _contents(arguments)
         with self._gate.aside, self._gate.as_torch_is():
             with observing(lambda _, step: step(), ()), trace.watching(given):
                 result = call()
@@ -241,8 +243,15 @@ class Skipper:
                 kind.runs, kind.due = 0, 2 * kind.due
             elif behaviour.obstacles or asks_more or _stores(behaviour, trace):
                 self.live[module] = behaviour.obstacles
+            elif _contents(arguments) != before or not _can_be_rebuilt(result, arguments, trace):
+                self.live[module] = ()
             else:
-                kind.guard = behaviour.guard({}, root=module)
+                kind.guard = guard = behaviour.guard({}, root=module)
+                if any(source.value.device.type != cuda.TYPE for source in guard.tensors):
+                    kind.guard, self.live[module] = (
+                        None,
+                        (),
+                    )  # Calls with those are not on the tape.
         return result
 
 
@@ -257,6 +266,39 @@ def _outline(value: Any, given: list[Tensor]) -> Hashable:
         return constant_token(value)
     given.append(value)
     return Tensor, [*map(id, given)].index(id(value))
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """Yield a nested value, and all inside it."""
+    yield value
+    for child in parts[1] if (parts := trees.split(value)) is not None else ():
+        yield from _parts(child)
+
+
+def _contents(arguments: Any) -> list[Any]:
+    """Return what tells whether a call has changed the lists and dicts among its arguments."""
+    changeable = (each for each in _parts(arguments) if type(each) in (list, dict))
+    items = ([*each, *each.values()] if type(each) is dict else each for each in changeable)
+    return [[_Identity(each) for each in some] for some in items]
+
+
+class _Identity:
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: Any) -> bool:
+        return self._value is other._value
+
+
+def _can_be_rebuilt(result: Any, arguments: Any, trace: PythonTrace) -> bool:
+    """Say whether a result's containers are new and distinct, and its tensors have no marks."""
+    made = [id(each) for each in _parts(result) if _is_a_changeable_container(each)]
+    earlier = {*map(id, _parts(arguments)), *trace.reads.sources}
+    return len({*made} - earlier) == len(made) and not lost_by_a_copy(result)
+
+
+def _is_a_changeable_container(value: Any) -> bool:
+    return trees.is_container(value) and not isinstance(value, tuple)
 
 
 def _stores(behaviour: Behaviour, trace: PythonTrace) -> bool:

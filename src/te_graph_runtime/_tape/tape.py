@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import sys
 import threading
 import time
@@ -159,15 +161,21 @@ class Tape(TorchFunctionMode):
             sys.call_tracing(self._leave_to, (frame, caller))
         elif (verdict := callables.verdict_on(function, first)) is Verdict.SETS_CONTEXT:
             self.recorder.context = None
+        elif verdict is Verdict.CLEARS_CASTS:
+            self.recorder.note_a_clearing()
         elif verdict is Verdict.AVOIDS_MODES and torch_functions.hands_on(frame.f_code):
             return
         elif verdict is not Verdict.HARMLESS:
             sys.call_tracing(self._before, (frame, function, first, verdict))
 
     def on_other_thread(self, first: Any) -> None:
-        """One that has found a placeholder in a variable waits until that is filled."""
-        deadline = 0.0
-        while self._pending.is_unfilled(first):
+        """One that has found a placeholder in a variable, or at an end of a queue, waits
+        until that is filled."""
+        deadline, found = 0.0, [first]
+        if type(first) in (list, collections.deque):
+            with contextlib.suppress(IndexError):
+                found = [first[0], first[-1]]
+        while any(map(self._pending.is_unfilled, found)):
             if time.monotonic() > (deadline := deadline or time.monotonic() + threads.PATIENCE):
                 return
             time.sleep(1e-4)

@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ class Updates:
     def __init__(self, recorder: Recorder, gate: Gate, account: Account) -> None:
         self._recorder, self._gate, self._account = recorder, gate, account
         #: The optimizers that have been met, each with why it cannot be captured.
-        self.optimizers: dict[Any, str | None] = {}
+        self.optimizers: MutableMapping[Any, str | None] = weakref.WeakKeyDictionary()
         self._diverted: list[tuple[dict[str, Any], dict[str, Any]]] = []
         cells = torch_functions.clipping_cells()
         self._clippers = [(c, c.cell_contents, self._clipper(c.cell_contents)) for c in cells]

@@ -198,6 +198,10 @@ def shows_its_effects(function: Any) -> bool:
     return home.partition(".")[0] in PURE_MODULES - {"collections", "_collections"} | {"torch"}
 
 
+#: Beyond its frames lies only the line that has started a trainer.
+_UNDER_A_TRAINER = f"{PACKAGE}._dispatch.live_trainer"
+
+
 def line_among(frames: list[tuple[FrameType, int]]) -> str:
     """Return " at FILE:LINE" for the first of these that is the user's own, or else nearest it."""
     others = [(frame, line) for frame, line in frames if is_users(frame)]
@@ -209,8 +213,8 @@ def present_line() -> str:
     """Do the same for the frames of the running call."""
     frame: FrameType | None = sys._getframe(1)
     nearest = None
-    while frame is not None:
-        if (role := _role_of_users(frame.f_globals.get("__name__"))) is Role.USER:
+    while frame is not None and (home := frame.f_globals.get("__name__")) != _UNDER_A_TRAINER:
+        if (role := _role_of_users(home)) is Role.USER:
             break
         nearest, frame = nearest or (role and frame), frame.f_back
     else:

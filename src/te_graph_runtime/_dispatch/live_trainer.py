@@ -1,0 +1,224 @@
+"""All that stands behind one `GraphedTrainer`: the trainer's own methods, run on one tape."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from .._adapters.walks import Walks
+from .._compat import cuda, modes, torch_private, trainers
+from .._compat.trainers import Method, Part
+from .._core.fallbacks import Stats
+from .._tape import call_watch
+from .._tape.tape import running
+from ..errors import Cause, Mismatch, Tier
+from .learner import device_obstacle
+from .live_model import LiveTree
+from .live_step import LiveStep
+from .padding import Padding
+from .stand_ins import StandIn, passed_on
+
+_LISTS = "named_modules", "named_parameters"
+
+
+def runner_for(trainer: Any, driver: Callable[..., Any], options: Mapping[str, Any]) -> LiveStep:
+    if isinstance(earlier := vars(trainer).get(trainers.run_of(trainer).name), StandIn):
+        earlier.runner.reset()
+    try:
+        return LiveTrainer(trainer, trainers.methods_of(trainer), driver, options)
+    except trainers.Unknown as lack:
+        return ModelOnly(trainer, str(lack), driver, options)
+
+
+class LiveTrainer(LiveStep):
+    """A trainer's Python keeps books, so it is live from the start. Only steps count in `stats`."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        methods: Sequence[Method],
+        driver: Callable[..., Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        """`options` are the keywords of `graph_trainer`."""
+        super().__init__(passed_on, driver, options)
+        self.name, self.padding, self._trainer = type(trainer).__name__, Padding(), trainer
+        self._is_always_live = True
+        self._uncounted, self._has_eager_update, self._is_in_a_call = Stats(), False, False
+        self._walks: MutableMapping[nn.Module, Walks] = {}
+        self._model: weakref.ref[nn.Module] | None = None
+        #: Those that stay until a reset, and by their owners' ids those that stay for one run.
+        self._stand_ins = list(map(self._stand_in_for, methods))
+        self._of_the_run: dict[int, StandIn] | None = None
+
+    def reset(self) -> None:
+        self._end_run()
+        while self._stand_ins:
+            self._stand_ins.pop().remove()
+        super().reset()
+
+    def remarks(self) -> Iterator[str]:
+        yield from filter(None, [self.padding.advice()])
+
+    def _stand_in_for(self, method: Method) -> StandIn:
+        return StandIn(method.owner, method.name, functools.partial(self._on_call, method), self)
+
+    def _on_call(
+        self, method: Method, own: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if method.part is Part.RUN:
+            return self._run(own, args, kwargs)
+        model = trainers.model_for(self._trainer, args, kwargs)
+        is_off = self._is_in_a_call or running or self._is_bypassed()
+        if is_off or model is None or trainers.has_nothing_to_launch(method, args, kwargs):
+            return own(*args, **kwargs)
+        is_a_step = method.part in (Part.TRAINING, Part.EVALUATION)
+        stats = self.stats if is_a_step else self._uncounted
+        if cause := self._why_eager(model):
+            stats.eager[cause] += 1
+            return own(*args, **kwargs)
+        self._is_in_a_call = True
+        try:
+            if is_a_step:
+                return self._step(method, model, own, args, kwargs)
+            with self._answering(_LISTS):
+                if method.part is Part.COUNT:
+                    return own(*args, **kwargs)
+                return self._update(method, own, args, kwargs)
+        finally:
+            self._is_in_a_call = False
+
+    def _why_eager(self, model: nn.Module) -> Cause | None:
+        if self.is_disabled or modes.is_watched():
+            return Cause.DISABLED if self.is_disabled else Cause.TRANSFORM
+        obstacle, weight = device_obstacle(), next(model.parameters(), None)
+        if obstacle is None and weight is not None and weight.device.type != cuda.TYPE:
+            obstacle = Mismatch(Cause.NO_CUDA, f"its model is on {weight.device}")
+        if obstacle is not None and obstacle.cause not in self.learner.reasons:
+            self.learner.report(obstacle, "It runs eagerly")
+        return None if obstacle is None else obstacle.cause
+
+    def _step(
+        self, method: Method, model: nn.Module, own: Any, args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        is_training, tier = method.part is Part.TRAINING, self.tier
+        if self._model is None or self._model() is not model:
+            self._adopt(model)
+        if is_training:
+            self.padding.note_step((args, kwargs))
+            self._join_the_run(model)
+        else:
+            self.padding.note_pause()
+        try:
+            with self._answering(("train",)):
+                return self.run_live(method.part, own, args, kwargs, self.stats)
+        finally:
+            if not is_training and self.live.account.runs and tier is not Tier.EAGER:
+                self.tier = tier
+            elif self._has_eager_update and self.tier is Tier.WHOLE_STEP:
+                self.tier = Tier.FORWARD_AND_BACKWARD
+
+    def _update(self, method: Method, own: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        tier, tally = self.tier, self.live.account.tally
+        try:
+            return self.run_live(method.name, own, args, kwargs, self._uncounted)
+        finally:
+            if method.name == "step":
+                self._has_eager_update = self.tier is not Tier.WHOLE_STEP
+            self.tier, self.live.account.tally = tier, tally
+
+    def _adopt(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        counting = filter(trainers.counts_parameters, model.modules())
+        self._walks = {each: Walks(each) for each in (model, *counting)}
+        self.forget_the_dropped()
+        self.units.note(None, [model])
+        self.units.cover(None)
+
+    @contextlib.contextmanager
+    def _answering(self, names: Sequence[str]) -> Iterator[None]:
+        """Have the last walks answer, for a block in which no forward is traced for them."""
+        owners = [] if trainers.is_lightnings(self._trainer) else list(self._walks.items())
+        owners = owners if names is _LISTS else owners[:1]
+        stand_ins = [StandIn(m, n, getattr(walks, n)) for m, walks in owners for n in names]
+        try:
+            yield
+        finally:
+            for each in stand_ins:
+                each.remove()
+
+    def _run(self, own: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        self._end_run()
+        self._of_the_run = {}
+        try:
+            return own(*args, **kwargs)
+        finally:
+            self._end_run()
+
+    def _join_the_run(self, model: nn.Module) -> None:
+        """The trainer makes its optimizer only after a run has begun."""
+        if (joined := self._of_the_run) is None or trainers.is_lightnings(self._trainer):
+            return
+        if id(model) not in joined:
+            joined[id(model)] = StandIn(model, "zero_grad", self._walks[model].zero_grad)
+        optimizer = self._trainer.optimizer  # It is Accelerate's wrapper.
+        if id(optimizer) not in joined and not torch_private.is_own_optimizer(optimizer):
+            joined[id(optimizer)] = self._stand_in_for(Method(optimizer, "step", Part.UPDATE))
+
+    def _end_run(self) -> None:
+        for each in (self._of_the_run or {}).values():
+            each.remove()
+        self._of_the_run = None
+        self.padding.note_pause()
+
+
+class ModelOnly(LiveStep):
+    """Does what `graph_model` does, for a trainer whose steps cannot be found."""
+
+    def __init__(
+        self, trainer: Any, lack: str, driver: Callable[..., Any], options: Mapping[str, Any]
+    ) -> None:
+        self._tree: LiveTree | None = None
+        super().__init__(passed_on, driver, options)
+        self.name, self._trainer = type(trainer).__name__, trainer
+        self._make_tree = functools.partial(
+            LiveTree, driver, options=options, budget=self.graphs.budget
+        )
+        reason = Mismatch(Cause.TRAINER, f"this release of it is not known: {lack}")
+        self.learner.report(reason, "Only its model is graphed, as by graph_model")
+        self._stand_in = StandIn(trainer, trainers.run_of(trainer).name, self._run, self)
+
+    @property
+    def is_disabled(self) -> bool:
+        return self._tree is not None and self._tree.shared.is_disabled
+
+    @is_disabled.setter
+    def is_disabled(self, value: bool) -> None:
+        if self._tree is not None:
+            self._tree.shared.is_disabled = value
+
+    def total(self) -> Stats:
+        return (
+            sum((unit.stats for unit in self._tree.used), self.stats) if self._tree else self.stats
+        )
+
+    def reset(self) -> None:
+        self._stand_in.remove()
+        super().reset()
+
+    def _run(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        model = trainers.model_for(self._trainer, args, kwargs)
+        if model is not None and (self._tree is None or self._tree.roots != [model]):
+            self.units.reset()
+            self._tree, self.tier = self._make_tree([model]), Tier.UNITS
+            self.units.trees.append(self._tree)
+        return own(*args, **kwargs)
+
+
+for _function in filter(callable, vars(Walks).values()):
+    call_watch.make_quiet(_function)

@@ -1,0 +1,56 @@
+"""What a live step makes and drops is freed."""
+
+import gc
+import weakref
+
+import torch
+from torch import nn, optim
+
+from tests.steps import UNITS, WHOLE
+from tests.support import WIDTH
+from tests.tape.stepping import checked, having
+
+
+def alive_after(body, tier, steps, least):
+    references = []
+    step = checked(body, tier, steps, least, having(references=lambda: references))
+    gc.collect(), gc.collect()
+    assert step.tier and len(references) >= 20
+    return sum(each() is not None for each in references)
+
+
+def test_an_optimizer_for_each_step():
+    def body(s, x):
+        delta = torch.zeros_like(x, requires_grad=True)
+        s.references.append(weakref.ref(inner := optim.Adam([delta], 0.1)))
+        s.loss(x + delta).backward()
+        inner.step()
+        return s.descend(s.loss(x + delta.detach()))
+
+    assert alive_after(body, UNITS, 30, 10) <= 4
+
+
+def test_a_module_for_each_step():
+    def body(s, x):
+        s.references.append(weakref.ref((head := nn.Linear(WIDTH, WIDTH)).weight))
+        return [s.descend(head(s.model(x)).square().mean()) for _ in range(3)]
+
+    assert alive_after(body, UNITS, 24, 10) <= 4
+
+
+def test_a_module_for_every_few_steps():
+    def body(s, x):
+        if s.i % 4 == 0:
+            s.head = nn.Linear(WIDTH, WIDTH)
+            s.references.append(weakref.ref(s.head.weight))
+        return [s.head(x).sum().item() for _ in range(4)]
+
+    assert alive_after(body, WHOLE, 160, 10) <= 18
+
+
+def test_code_that_is_compiled_in_each_step():
+    def body(s, x):
+        s.references.append(weakref.ref(code := compile("abs(1)", "<config>", "eval")))
+        return s.descend(s.loss(x) * eval(code))
+
+    assert alive_after(body, WHOLE, 24, 10) <= 4

@@ -1,0 +1,74 @@
+"""Calls with arguments that the tape must rewrite with care, or not at all."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.steps import UNITS, WHOLE, mlp
+from tests.support import DEVICE, WIDTH
+from tests.tape.stepping import checked
+
+Size = collections.namedtuple("Size", "rows columns")
+ROWS, COLUMNS = np.array([0, 1]), np.array([1, 2])
+
+
+def grown(y):
+    torch.cat([y, y], out=(out := y.new_empty(0)))
+    return out
+
+
+def checkpointed_on(device, y):
+    with torch.device(device):
+        checkpoint(torch.sin, y.clone().requires_grad_(), use_reentrant=True)
+        inside = torch.ones(2)
+    return inside.device, torch.ones(2).device
+
+
+CALLS = {
+    "arrays in a list": lambda y: y[:, [ROWS, COLUMNS]],
+    "no dtype": lambda y: y.new_tensor([1, 2], dtype=None),
+    "NumPy's bool": lambda y: y.long() * np.True_,
+    "a named tuple": lambda y: y.reshape(Size(np.int64(2), np.int64(2 * WIDTH))),
+    "sparse": lambda y: y.to_sparse() @ y.T,
+    "out": grown,
+    "a default device": lambda y: checkpointed_on(DEVICE, y),
+    "the meta device": lambda y: checkpointed_on("meta", y),
+}
+EAGER_CALLS = "NumPy's bool", "sparse", "out", "a default device", "the meta device"
+#: On the CPU, torch reads their values with no operator that would show it.
+READS = {
+    "tensors in a list": lambda y: y[[y[0].argmax() % 4, y[1].argmax() % 4], 0],
+    "a tensor of tensors": lambda y: y.new_tensor([y.sum(), y.mean()]),
+    "a legacy constructor": lambda y: torch.FloatTensor([y.sum()]),
+    "a split": lambda y: torch.tensor_split(y, y.argmax(1).sort()[0].cpu(), 1),
+    "lengths": lambda y: nn.utils.rnn.pack_padded_sequence(y, y.argmax(1).cpu() + 1, True, False)[
+        0
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:.*sparse")
+@pytest.mark.parametrize("name", [*CALLS, *(pytest.param(n, marks=pytest.mark.gpu) for n in READS)])
+def test_it_gives_eagers_result(name):
+    def body(s, x):
+        y = s.model(x)
+        return (CALLS | READS)[name](y.detach()), s.descend(y.square().mean())
+
+    modes = torch.overrides._get_current_function_mode_stack()
+    checked(body, UNITS if name in EAGER_CALLS else WHOLE, 16, least=3)
+    assert torch.overrides._get_current_function_mode_stack() == modes
+
+
+def test_a_sparse_gradient_is_looked_at():
+    def body(s, x):
+        s.descend(s.model(x.argmax(1)).square().mean())
+        return s.model[0].weight.grad.coalesce().values().norm()
+
+    def model():
+        return nn.Sequential(nn.Embedding(WIDTH, WIDTH, sparse=True), mlp())
+
+    checked(body, UNITS, 40, least=1, model=model)

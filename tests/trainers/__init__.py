@@ -1,0 +1,1 @@
+"""`graph_trainer`, against the same run without it."""

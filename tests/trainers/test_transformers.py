@@ -1,0 +1,227 @@
+"""`graph_trainer` under transformers' Trainer and its subclasses."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from te_graph_runtime import FallbackWarning, describe, graph_trainer
+from te_graph_runtime._compat import trainers
+from tests import transformer_models
+from tests.steps import WHOLE, same
+from tests.support import DEVICE
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+TIMES = "runtime", "per_second"
+
+
+def documents(count, shortest=8, longest=8):
+    source = torch.Generator().manual_seed(0)
+    lengths = torch.randint(shortest, longest + 1, (count,), generator=source).tolist()
+    return [{"input_ids": torch.randint(1, 50, (n,), generator=source)} for n in lengths]
+
+
+def collate(batch):
+    tokens = nn.utils.rnn.pad_sequence([each["input_ids"] for each in batch], batch_first=True)
+    mask = (tokens > 0).long()
+    mask[0, -1] = 0
+    labels = tokens.masked_fill(mask == 0, -100)
+    return transformers.BatchEncoding(
+        {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+    )
+
+
+class Witness(transformers.TrainerCallback):
+    def __init__(self):
+        self.events = []
+        for name in (name for name in dir(self) if name.startswith("on_")):
+            setattr(self, name, lambda _, state, *a, name=name, **k: self.note(name, state))
+
+    def note(self, name, state):
+        self.events.append((name, state.global_step))
+
+
+def arguments_for(folder, kind=transformers.TrainingArguments, **options):
+    defaults = {
+        "max_steps": 14,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 4,
+        "learning_rate": 1e-3,
+        "adam_epsilon": 1e-3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "use_cpu": DEVICE == "cpu",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    return kind(str(folder), **defaults | options)
+
+
+def trainer_for(folder, build="gpt2", kind=transformers.Trainer, data=None, calls=(), **options):
+    model, arguments = getattr(transformer_models, build)()[0], arguments_for(folder, **options)
+    return kind(model, arguments, collate, data or documents(42), documents(32), callbacks=[*calls])
+
+
+def shown_by(trainer):
+    logs = trainer.state.log_history
+    logs = [{k: v for k, v in each.items() if not k.endswith(TIMES)} for each in logs]
+    return logs, dict(trainer.model.state_dict()), trainer.state.num_input_tokens_seen
+
+
+def compared(make, run=lambda trainer: trainer.train() and None, tolerance=1e-3, least=7):
+    """Return the handle of a run whose logs, weights and events are eager's."""
+    results = []
+    for is_graphed in (False, True):
+        torch.manual_seed(0)
+        (trainer := make()).add_callback(witness := Witness())
+        handle = graph_trainer(trainer, on_fallback="error") if is_graphed else None
+        results.append((run(trainer), shown_by(trainer), witness.events))
+    same(results[1], results[0], tolerance)
+    assert handle.stats.replays >= least, handle
+    return handle
+
+
+CASES = {
+    "plain": {"include_num_input_tokens_seen": "non_padding", "warmup_steps": 3},
+    "accumulation": {"gradient_accumulation_steps": 3, "lr_scheduler_type": "cosine"},
+    "no clipping": {"max_grad_norm": 0, "logging_nan_inf_filter": False, "optim": "adamw_torch"},
+    "bert": {"build": "bert", "label_smoothing_factor": 0.1, "neftune_noise_alpha": 5},
+    "lora": {"build": "lora", "bf16": True},
+    "checkpointing": {"build": "llama", "gradient_checkpointing": True},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_run_is_eagers(name, tmp_path):
+    tolerance = 2e-2 if "bf16" in CASES[name] else 1e-3
+    handle = compared(lambda: trainer_for(tmp_path, **CASES[name]), tolerance=tolerance)
+    assert handle.tier == WHOLE or name in ("bert", "checkpointing"), handle
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["fp16", "torch_compile"])
+def test_a_run_that_needs_a_gpu(option, tmp_path):
+    def run(trainer):
+        if scaler := trainer.accelerator.scaler:  # Then it overflows again and again.
+            scaler.set_growth_interval(2), scaler.set_growth_factor(2.0**10)
+        trainer.train()
+
+    compared(lambda: trainer_for(tmp_path, max_steps=24, **{option: True}), run, 2e-2)
+
+
+def test_evaluation_checkpoints_the_best_model_and_resuming(tmp_path):
+    def run(trainer):
+        trainer.train()
+        first = shown_by(trainer)[0]
+        trainer.train(str(tmp_path / "checkpoint-7"))
+        return first, trainer.predict(documents(16)).predictions.mean(0).tolist()
+
+    often = {"eval_strategy": "steps", "eval_steps": 7, "save_strategy": "steps", "save_steps": 7}
+    compared(lambda: trainer_for(tmp_path, load_best_model_at_end=True, **often), run, least=32)
+
+
+def test_callbacks_that_edit_gradients_freeze_a_layer_and_copy_the_model(tmp_path):
+    class Meddler(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            model.transformer.wpe.weight.grad.mul_(state.global_step % 2)
+
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 10:
+                model.transformer.h[0].requires_grad_(False)
+                model.extra = nn.Linear(2, 2, device=DEVICE)
+            elif state.global_step == 13:
+                model.transformer.h[1].eval()
+                (
+                    twin := pickle.loads(pickle.dumps(copy.deepcopy(model)))
+                ).extra.bias.sum().backward()
+                twin.zero_grad()
+                assert twin.extra.bias.grad is None
+
+    compared(lambda: trainer_for(tmp_path, calls=[Meddler()], max_steps=20), least=9)
+
+
+def test_a_loss_of_ones_own_that_reads_the_step_and_logs(tmp_path):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs).loss * min(1.0, (self.state.global_step + 1) / 40)
+            self.log({"own": loss.item()})
+            return loss
+
+    assert compared(lambda: trainer_for(tmp_path, kind=Own, max_steps=20)).tier == WHOLE
+
+
+def test_lengths_that_vary_and_the_advice_to_pad(tmp_path):
+    options = {"data": documents(60, 4, 16), "max_steps": 60, "per_device_train_batch_size": 1}
+    handle = compared(lambda: trainer_for(tmp_path, **options), least=0)
+    padding = handle._runner.padding
+    padding._seconds.extend([1e-5] * 20)
+    padding._seconds.extend([1.0] * 200)
+    assert "pad_to_multiple_of=16 they would have had 1" in (padding.advice() or str(handle))
+
+
+def test_the_handle(tmp_path):
+    trainer = trainer_for(tmp_path, max_steps=8)
+    before, first = set(vars(trainer)), graph_trainer(trainer)
+    with graph_trainer(trainer) as handle:
+        with handle.disabled():
+            trainer.train()
+        assert handle.stats.eager == {"disabled": 8} and not handle.memory_bytes
+        trainer.train()
+        assert handle.stats.replays and describe(handle, file=io.StringIO())
+        assert str(handle).startswith("Trainer, tier: whole step.")
+    assert not (first.stats.eager or handle.memory_bytes)
+    assert not {"train", "training_step"} & (set(vars(trainer)) - before)
+    assert not {"train", "zero_grad", "forward"} & set(vars(trainer.model))
+
+
+def test_a_release_that_is_not_known_has_its_model_graphed(tmp_path, monkeypatch):
+    def lacking(trainer):
+        raise trainers.Unknown("its Trainer has no `training_step`")
+
+    monkeypatch.setattr(trainers, "methods_of", lacking)
+    with pytest.warns(FallbackWarning, match="no `training_step`.*as by graph_model"):
+        handle = graph_trainer(trainer := trainer_for(tmp_path, max_steps=20))
+    trainer.train()
+    assert handle.stats.replays >= 6, handle
+
+
+@pytest.mark.no_replay
+def test_anything_else_is_refused():
+    with pytest.raises(TypeError, match=r"got a Linear.*graph_step.*graph_model"):
+        graph_trainer(nn.Linear(2, 2))
+
+
+def test_seq2seq(tmp_path):
+    def make():
+        size = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **size)
+        arguments = arguments_for(tmp_path, transformers.Seq2SeqTrainingArguments)
+        model = transformers.T5ForConditionalGeneration(config)
+        return transformers.Seq2SeqTrainer(model, arguments, collate, documents(40))
+
+    compared(make)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_trl(method, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    rows = {"prompt": "the self the", "chosen": " return the self", "rejected": " self self the"}
+    rows = rows if method == "DPO" else {"text": "the self return the self self the"}
+    torch.manual_seed(0)
+    folder = transformer_models.save_with_a_tokenizer(transformer_models.llama()[0], tmp_path / "m")
+
+    def make():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="?")
+        return getattr(trl, f"{method}Trainer")(
+            str(folder),
+            args=arguments_for(tmp_path, getattr(trl, f"{method}Config"), bf16=False, max_steps=24),
+            train_dataset=datasets.Dataset.from_list([rows] * 40),
+            processing_class=tokenizer,
+        )
+
+    compared(make)
