@@ -120,7 +120,10 @@ def _class(name: str, cls: type) -> Iterator[str]:
     yield from _docstring(name, cls)
     if issubclass(cls, BaseException):
         yield f"It derives from {' and '.join(f'`{base.__name__}`' for base in cls.__bases__)}."
-    for key, member in vars(cls).items():
+    package = public_modules()[0]
+    ours = (each for each in cls.__bases__ if each.__module__.startswith(package.__name__))
+    shared = [vars(each) for each in ours if each.__name__ not in package.__all__]
+    for key, member in (item for table in (vars(cls), *shared) for item in table.items()):
         if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
             yield f"#### `{name}.{key}`"
             yield from (_function if callable(member) else _docstring)(key, member)

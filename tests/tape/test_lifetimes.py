@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from tests.steps import UNITS, WHOLE
-from tests.support import WIDTH
+from tests.support import DEVICE, WIDTH
 from tests.tape.stepping import checked, having
 
 
@@ -32,7 +32,7 @@ def test_an_optimizer_for_each_step():
 
 def test_a_module_for_each_step():
     def body(s, x):
-        s.references.append(weakref.ref((head := nn.Linear(WIDTH, WIDTH)).weight))
+        s.references.append(weakref.ref((head := nn.Linear(WIDTH, WIDTH, device=DEVICE)).weight))
         return [s.descend(head(s.model(x)).square().mean()) for _ in range(3)]
 
     assert alive_after(body, UNITS, 24, 10) <= 4
@@ -41,7 +41,7 @@ def test_a_module_for_each_step():
 def test_a_module_for_every_few_steps():
     def body(s, x):
         if s.i % 4 == 0:
-            s.head = nn.Linear(WIDTH, WIDTH)
+            s.head = nn.Linear(WIDTH, WIDTH, device=DEVICE)
             s.references.append(weakref.ref(s.head.weight))
         return [s.head(x).sum().item() for _ in range(4)]
 

@@ -59,7 +59,8 @@ def test_it_gives_eagers_result(name):
         return (CALLS | READS)[name](y.detach()), s.descend(y.square().mean())
 
     modes = torch.overrides._get_current_function_mode_stack()
-    checked(body, UNITS if name in EAGER_CALLS else WHOLE, 16, least=3)
+    is_eager = name in EAGER_CALLS or (name in READS and name != "a legacy constructor")
+    checked(body, UNITS if is_eager else WHOLE, 16, least=3)
     assert torch.overrides._get_current_function_mode_stack() == modes
 
 
@@ -69,6 +70,20 @@ def test_a_sparse_gradient_is_looked_at():
         return s.model[0].weight.grad.coalesce().values().norm()
 
     def model():
-        return nn.Sequential(nn.Embedding(WIDTH, WIDTH, sparse=True), mlp())
+        return nn.Sequential(nn.Embedding(WIDTH, WIDTH, sparse=True), mlp()).to(DEVICE)
 
     checked(body, UNITS, 40, least=1, model=model)
+
+
+class Indirect:
+    __call__ = property(lambda self: abs)
+
+
+def test_checks_and_wrappers_of_libraries_end_no_graph():
+    def body(s, x):
+        loss = s.loss(x)
+        torch._assert(len(x) == 4, "A batch has four rows.")
+        torch._C._nn._parse_to(x)
+        return s.descend(Indirect()(loss))
+
+    assert "Graphs end at" not in str(checked(body))

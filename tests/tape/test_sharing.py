@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from te_graph_runtime import graph_model, make_graphed_callables
-from tests.steps import same
-from tests.support import WIDTH, randn
+from tests.steps import compared, mlp, same, state_of
+from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import caught, checked, having
 
 A_BANK = having(bank=lambda: randn(64, WIDTH))
@@ -54,7 +54,7 @@ class Banked(nn.Module):
 def test_a_module_is_given_a_view_of_a_buffer_that_it_writes(entry):
     def results(is_graphed):
         torch.manual_seed(0)
-        model, x = Banked(), randn()
+        model, x = Banked().to(DEVICE), randn()
         if is_graphed and entry == "model":
             stats = graph_model(model, on_fallback="silent")
         elif is_graphed:
@@ -146,3 +146,20 @@ def test_a_thread_that_polls_a_deque_waits_for_the_value():
         thread.join()
 
     checked(body, steps=14, least=3)
+
+
+def test_an_update_by_itself_sees_the_gradients_of_a_group_that_is_added_later():
+    def program(wrap):
+        model, kept = mlp(), []
+        optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+        update = wrap(lambda: optimizer.step())
+        for step in range(20):
+            if step == 8:
+                optimizer.add_param_group({"params": model[2].parameters()})
+            kept.append([each.grad for each in model.parameters()])  # So new ones lie elsewhere.
+            model.zero_grad()
+            model(randn()).square().mean().backward()
+            update()
+        return state_of(model, optimizer)
+
+    compared(program)

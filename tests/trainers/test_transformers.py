@@ -1,8 +1,11 @@
 """`graph_trainer` under transformers' Trainer and its subclasses."""
 
 import copy
+import functools
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -225,3 +228,74 @@ def test_trl(method, tmp_path):
         )
 
     compared(make)
+
+
+def with_a_parameter_on_the_side(trainer):
+    model, extra = trainer.model, nn.Parameter(torch.zeros(50, device=DEVICE))
+    kind = type(model)
+
+    class Own(kind):
+        def named_parameters(self, *args, **kwargs):
+            yield from super().named_parameters(*args, **kwargs)
+            yield "extra", extra
+
+    model.__class__ = Own
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + extra)
+
+
+def with_a_layer_that_stays_in_eval_mode(trainer):
+    class Later(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 9:
+                layer = model.transformer.h[0]
+                layer.train = lambda mode=True: nn.Module.train(layer, False)
+
+    trainer.add_callback(Later())
+
+
+def with_gradients_that_are_kept(trainer):
+    trainer.model.zero_grad = functools.partial(trainer.model.zero_grad, set_to_none=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        with_a_parameter_on_the_side,
+        with_a_layer_that_stays_in_eval_mode,
+        with_gradients_that_are_kept,
+    ],
+)
+def test_a_walk_of_the_programs_own_is_made(change, tmp_path):
+    def run(trainer):
+        change(trainer)
+        trainer.train()
+        return [each.grad is None for each in trainer.model.parameters()]
+
+    compared(lambda: trainer_for(tmp_path), run, least=3)
+
+
+def test_a_copy_of_the_trainer_and_a_later_patch_of_its_class(tmp_path):
+    class Own(transformers.Trainer):
+        pass
+
+    handle, seen = graph_trainer(trainer := trainer_for(tmp_path, kind=Own)), []
+    Own.training_step = lambda *args: seen.append(1) or transformers.Trainer.training_step(*args)
+    trainer.train()
+    assert len(seen) == 14 and handle.stats.replays
+    assert copy.copy(trainer).train.__self__ is not trainer
+
+
+@pytest.mark.parametrize("kept", ["trainer", "handle", "model"])
+def test_an_earlier_optimizer_is_freed(kept, tmp_path):
+    handle = graph_trainer(trainer := trainer_for(tmp_path, max_steps=9))
+    trainer.train()
+    reference, model = weakref.ref(trainer.optimizer.optimizer), trainer.model
+    assert handle.stats.replays
+    if kept == "trainer":
+        trainer.optimizer = trainer.lr_scheduler = None
+        trainer.train()
+    else:
+        handle = handle.reset() or handle if kept == "handle" else None
+        del trainer
+    gc.collect(), gc.collect()
+    assert reference() is None and model.training

@@ -7,10 +7,12 @@ import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._compat import torch_private, trainers
+from .._core.patching import MISSING, GraphedForward
 
+LISTS = "named_modules", "named_parameters"
 _chain = itertools.chain.from_iterable
 _mode_of, _grad_of = operator.attrgetter("training"), operator.attrgetter("grad")
 _NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
@@ -33,35 +35,42 @@ class Walks:
 
     def train(self, own: Callable[..., Any], mode: Any = True) -> Any:
         self._refresh()
-        if self._is_plain and self._mode is mode and {*map(_mode_of, self._modules)} == {mode}:
-            return self._model
+        if self._mode is mode and {*map(_mode_of, self._modules)} == {mode}:
+            if self._are_plain("train"):
+                return self._model
         self._mode = mode
         return own(mode)
 
-    def zero_grad(self, own: Callable[..., Any], set_to_none: bool = True) -> None:
-        if not set_to_none or type(self._model).zero_grad is not nn.Module.zero_grad:
-            return own(set_to_none)  # type: ignore[no-any-return]
+    def zero_grad(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._refresh()
+        if args or kwargs or not self._are_plain("zero_grad", "parameters", *LISTS):
+            return own(*args, **kwargs)  # type: ignore[no-any-return]
         have = map(operator.is_not, map(_grad_of, self._parameters), _NONES)
         any(map(setattr, itertools.compress(self._parameters, have), _GRADS, _NONES))
         return None
 
     def _listed(self, kind: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any]:
-        key = kind, args, *kwargs.items()
-        if not all(type(each) in (bool, str) for each in (*args, *kwargs.values())):
-            return own(*args, **kwargs)  # type: ignore[no-any-return]
+        key, are_simple = (kind, args, *kwargs.items()), {*map(type, (*args, *kwargs.values()))}
         self._refresh()
+        if not (are_simple <= {bool, str} and self._are_plain(*LISTS)):
+            return own(*args, **kwargs)  # type: ignore[no-any-return]
         if key not in self._answers:
             self._answers[key] = list(own(*args, **kwargs))
         return iter(self._answers[key])
 
+    def _are_plain(self, *names: str) -> bool:
+        """Say whether no module has methods of the program's own under these names."""
+        for name in names:
+            patches = filter(None, map(dict.get, self._tables, itertools.repeat(name)))
+            if not all(isinstance(p, GraphedForward) and p.replaced is MISSING for p in patches):
+                return False
+        return all(trainers.is_plain(getattr(k, name)) for k in self._classes for name in names)
+
     def _look(self) -> None:
         self._modules = [module for _, module in nn.Module.named_modules(self._model)]
-        self._tables = list(map(vars, self._modules))
+        self._tables, self._classes = list(map(vars, self._modules)), {*map(type, self._modules)}
         self._names, self._parts = self._contents()
-        self._parameters = [each for each in self._parts if isinstance(each, nn.Parameter)]
-        is_patched = any("train" in each for each in self._tables[1:])
-        self._is_plain = all(map(trainers.has_a_plain_train, self._modules)) and not is_patched
+        self._parameters = [each for each in self._parts if isinstance(each, Tensor)]
         self._answers: dict[Hashable, list[Any]] = {}
         self._mode = None
 

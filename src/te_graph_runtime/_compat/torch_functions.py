@@ -38,6 +38,8 @@ MODE_TESTS = _C._has_torch_function, _C._has_torch_function_unary, _C._has_torch
 SET_EVAL_FRAME = _C._dynamo.eval_frame.set_eval_frame
 #: The homes of torch's Python functions that a mode sees, and that only call operators.
 PURE_HOMES = ("torch.functional", "torch.nn.functional", "torch._tensor", "torch.nn.init")
+#: A mode sees these too. The first only tests its condition, and the second reads no tensor.
+ASSERT, PARSE_TO = torch._assert, _C._nn._parse_to
 #: The functions that hand a call to a mode.
 _DISPATCHING = frozenset(
     "handle_torch_function _get_overloaded_args _pop_mode_temporarily _pop_mode _push_mode".split()

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 _LIGHTNING = "lightning.pytorch", "pytorch_lightning"
-#: They only set flags that follow the mode, so a second call with the same mode changes nothing.
-_PLAIN_TRAIN = "torch.nn.modules.module", "transformers.modeling_utils", "torch._dynamo.eval_frame"
+#: Their ``train`` only sets flags that follow the mode, so a second such call changes nothing.
+_PLAIN = "torch.nn.modules.module", "transformers.modeling_utils", "torch._dynamo.eval_frame"
 
 
 class Part(enum.Enum):
@@ -92,8 +92,9 @@ def counts_parameters(module: nn.Module) -> bool:
     return hasattr(type(module), "num_parameters")
 
 
-def has_a_plain_train(module: nn.Module) -> bool:
-    return type(module).train.__module__ in _PLAIN_TRAIN
+def is_plain(method: Any) -> bool:
+    """Say whether a module's method is known to do nothing but its walk."""
+    return getattr(method, "__module__", None) in _PLAIN
 
 
 def _is_of(value: Any, home: str) -> bool:

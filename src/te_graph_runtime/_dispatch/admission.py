@@ -17,6 +17,8 @@ TRIAL, LEAST_SHARE = 16, 0.25
 LEARNING_COST = 24
 #: So many calls with some shapes show how often those come.
 SAMPLE = 3
+#: While it turns away at most this share of the calls, those run eagerly as a whole.
+MOST_REFUSED = 0.4
 #: Of a container among the arguments, only so many items are looked at.
 MOST_PARTS = 16
 
@@ -35,7 +37,7 @@ class Admission:
     """The tape takes the shapes that come often, for as long as it has graphs to show for that."""
 
     def __init__(self) -> None:
-        self._calls = self._in_vain = self._rest = self._rests = 0
+        self._calls = self._refused = self._in_vain = self._rest = self._rests = 0
         #: By the shapes of the arguments: the first call with them, and the number of those.
         self._waiting: dict[Hashable, tuple[int, int]] = {}
         self._admitted: set[Hashable] = set()
@@ -45,8 +47,17 @@ class Admission:
         """Whether the last run was of use, or a trial has begun."""
         return not self._in_vain % TRIAL
 
+    @property
+    def needs_parts(self) -> bool:
+        """Whether it has turned away enough calls for graphs of the modules inside to pay."""
+        return self._refused >= SAMPLE * 2 and self._refused > MOST_REFUSED * self._calls
+
     def admits(self, arguments: Any) -> bool:
         self._calls += 1
+        self._refused += not (is_admitted := self._admits(arguments))
+        return is_admitted
+
+    def _admits(self, arguments: Any) -> bool:
         if self._rest:
             self._rest -= 1
             return False

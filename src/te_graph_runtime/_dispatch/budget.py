@@ -8,6 +8,7 @@ A step has one. The allocator gives a pool's memory back only as a whole, so poo
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -72,7 +73,8 @@ class BudgetedPool(Generic[Graphs]):
         return not any(each.is_in_flight for each in self.members[:1])
 
     def add(self, member: Graphs) -> None:
-        self._budget.pools += [] if self.members else [self]
+        if not self.members:
+            self._budget.note(self, True)
         self.members.append(member)
         self.last_used = self._budget.calls
         self.measure()
@@ -80,7 +82,7 @@ class BudgetedPool(Generic[Graphs]):
     def remove(self, member: Graphs) -> None:
         self.members.remove(member)
         if not self.members:
-            self._budget.pools.remove(self)
+            self._budget.note(self, False)
             self.bytes = 0
 
     def measure(self) -> None:
@@ -102,9 +104,19 @@ class MemoryBudget:
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
-        self.pools: list[BudgetedPool] = []  # type: ignore[type-arg]
+        self._pools: list[weakref.ref[BudgetedPool]] = []  # type: ignore[type-arg]
         #: The calls of the handle so far, and the time that its captures have taken.
         self.calls, self.capture_seconds = 0, 0.0
+
+    @property
+    def pools(self) -> list[BudgetedPool]:  # type: ignore[type-arg]
+        """Those that have graphs. The units on a model may outlive a step that shares their budget,
+        so only its owner keeps a pool."""
+        return [pool for each in self._pools if (pool := each()) is not None]
+
+    def note(self, pool: BudgetedPool, has_graphs: bool) -> None:  # type: ignore[type-arg]
+        others = [weakref.ref(each) for each in self.pools if each is not pool]
+        self._pools = others + [weakref.ref(pool)] * has_graphs
 
     @property
     def used(self) -> int:

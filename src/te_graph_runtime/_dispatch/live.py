@@ -56,6 +56,10 @@ class LiveRunner:
             self._forget_the_dropped()
         return self._admissions[subject].admits(arguments) and self.tape.take_turn()
 
+    def needs_parts(self, subject: object) -> bool:
+        """Say whether the modules inside are to serve a call that it has not taken."""
+        return subject not in self._admissions or self._admissions[subject].needs_parts
+
     def run(
         self,
         subject: object,

@@ -135,7 +135,9 @@ class LiveStep(StepRunner):
             finally:
                 self.tier = self.live.tier or self.tier
         stats.eager[Cause.WARMUP] += 1
-        self.tier = Tier.UNITS if self.units.trees else Tier.EAGER
         self.learner.calls += self._is_always_live and stats is self.stats
         self.learner.is_review_due()
+        if not self.live.needs_parts(subject):
+            return function(*args, **kwargs)
+        self.tier = Tier.UNITS if self.units.trees else Tier.EAGER
         return self.units.run(functools.partial(function, *args, **kwargs))

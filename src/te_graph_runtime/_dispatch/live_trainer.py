@@ -10,20 +10,19 @@ from typing import Any
 
 from torch import nn
 
-from .._adapters.walks import Walks
+from .._adapters.walks import LISTS, Walks
 from .._compat import cuda, modes, torch_private, trainers
 from .._compat.trainers import Method, Part
 from .._core.fallbacks import Stats
 from .._tape import call_watch
 from .._tape.tape import running
 from ..errors import Cause, Mismatch, Tier
+from . import collection
 from .learner import device_obstacle
 from .live_model import LiveTree
 from .live_step import LiveStep
 from .padding import Padding
-from .stand_ins import StandIn, passed_on
-
-_LISTS = "named_modules", "named_parameters"
+from .stand_ins import StandIn, passed_on, state_without_stand_ins
 
 
 def runner_for(trainer: Any, driver: Callable[..., Any], options: Mapping[str, Any]) -> LiveStep:
@@ -55,11 +54,16 @@ class LiveTrainer(LiveStep):
         #: Those that stay until a reset, and by their owners' ids those that stay for one run.
         self._stand_ins = list(map(self._stand_in_for, methods))
         self._of_the_run: dict[int, StandIn] | None = None
+        vars(trainer)["__getstate__"] = functools.partial(state_without_stand_ins, trainer)
+        collection.before_each(self)
 
     def reset(self) -> None:
         self._end_run()
         while self._stand_ins:
             self._stand_ins.pop().remove()
+        if self._trainer is not None:
+            del vars(self._trainer)["__getstate__"]
+        self._trainer, self._walks = None, {}
         super().reset()
 
     def remarks(self) -> Iterator[str]:
@@ -86,7 +90,7 @@ class LiveTrainer(LiveStep):
         try:
             if is_a_step:
                 return self._step(method, model, own, args, kwargs)
-            with self._answering(_LISTS):
+            with self._answering(LISTS):
                 if method.part is Part.COUNT:
                     return own(*args, **kwargs)
                 return self._update(method, own, args, kwargs)
@@ -106,7 +110,8 @@ class LiveTrainer(LiveStep):
     def _step(
         self, method: Method, model: nn.Module, own: Any, args: Sequence[Any], kwargs: Any
     ) -> Any:
-        is_training, tier = method.part is Part.TRAINING, self.tier
+        is_training, account = method.part is Part.TRAINING, self.live.account
+        tier, tally = self.tier, account.tally
         if self._model is None or self._model() is not model:
             self._adopt(model)
         if is_training:
@@ -118,8 +123,8 @@ class LiveTrainer(LiveStep):
             with self._answering(("train",)):
                 return self.run_live(method.part, own, args, kwargs, self.stats)
         finally:
-            if not is_training and self.live.account.runs and tier is not Tier.EAGER:
-                self.tier = tier
+            if not is_training and tier is not Tier.EAGER:  # The report is about training.
+                self.tier, account.tally = tier, tally
             elif self._has_eager_update and self.tier is Tier.WHOLE_STEP:
                 self.tier = Tier.FORWARD_AND_BACKWARD
 
@@ -135,16 +140,16 @@ class LiveTrainer(LiveStep):
     def _adopt(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         counting = filter(trainers.counts_parameters, model.modules())
-        self._walks = {each: Walks(each) for each in (model, *counting)}
-        self.forget_the_dropped()
+        owners = () if trainers.is_lightnings(self._trainer) else (model, *counting)
+        self._walks = {each: Walks(each) for each in owners}
         self.units.note(None, [model])
         self.units.cover(None)
+        self.forget_the_dropped()
 
     @contextlib.contextmanager
     def _answering(self, names: Sequence[str]) -> Iterator[None]:
         """Have the last walks answer, for a block in which no forward is traced for them."""
-        owners = [] if trainers.is_lightnings(self._trainer) else list(self._walks.items())
-        owners = owners if names is _LISTS else owners[:1]
+        owners = list(self._walks.items())[: None if names is LISTS else 1]
         stand_ins = [StandIn(m, n, getattr(walks, n)) for m, walks in owners for n in names]
         try:
             yield
@@ -162,12 +167,13 @@ class LiveTrainer(LiveStep):
 
     def _join_the_run(self, model: nn.Module) -> None:
         """The trainer makes its optimizer only after a run has begun."""
-        if (joined := self._of_the_run) is None or trainers.is_lightnings(self._trainer):
+        if (joined := self._of_the_run) is None or not self._walks:
             return
         if id(model) not in joined:
             joined[id(model)] = StandIn(model, "zero_grad", self._walks[model].zero_grad)
         optimizer = self._trainer.optimizer  # It is Accelerate's wrapper.
-        if id(optimizer) not in joined and not torch_private.is_own_optimizer(optimizer):
+        is_wrapped = optimizer is not None and not torch_private.is_own_optimizer(optimizer)
+        if is_wrapped and id(optimizer) not in joined:
             joined[id(optimizer)] = self._stand_in_for(Method(optimizer, "step", Part.UPDATE))
 
     def _end_run(self) -> None:

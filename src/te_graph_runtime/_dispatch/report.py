@@ -76,8 +76,9 @@ def of_step(runner: LiveStep) -> str:
         if reason not in obstacles:
             lines.append(f"Slower: {_advised(runner.reporter, reason.cause, str(reason))}")
     lines += _of_live(runner.live, obstacles, [])
-    for tree in (each for each in runner.units.trees if each.used):
-        lines += ["Modules:", textwrap.indent(of_model(tree), "  ")]
+    for tree in runner.units.trees:
+        if any(unit.stats.replays or unit.learner.reasons for unit in tree.used):
+            lines += ["Modules:", textwrap.indent(of_model(tree), "  ")]
     return "\n".join([*lines, *runner.remarks()])
 
 

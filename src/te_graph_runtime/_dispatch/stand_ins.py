@@ -19,8 +19,16 @@ class StandIn(GraphedForward):
         self, owner: Any, name: str, handle: Callable[..., Any], runner: Any = None
     ) -> None:
         self._owner, self._handle, self.attribute, self.runner = owner, handle, name, runner
-        self.replaced, self.__wrapped__ = vars(owner).get(name, MISSING), getattr(owner, name)
+        self.replaced = vars(owner).get(name, MISSING)
         assign(owner, {name: self})
+
+    @property
+    def __wrapped__(self) -> Any:
+        if self.replaced is not MISSING:
+            return self.replaced
+        kind = type(self._owner)
+        found = next(vars(k)[self.attribute] for k in kind.__mro__ if self.attribute in vars(k))
+        return found.__get__(self._owner, kind) if hasattr(found, "__get__") else found
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if threads.bypassing:
@@ -28,7 +36,7 @@ class StandIn(GraphedForward):
         return self._handle(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("__wrapped__"), name)
+        return getattr(self.__wrapped__ if "replaced" in vars(self) else None, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.replaced is not MISSING:
@@ -42,9 +50,17 @@ class StandIn(GraphedForward):
         self._handle = passed_on
 
 
+def state_without_stand_ins(owner: Any) -> Any:
+    """It serves as an object's ``__getstate__``, so that even a shallow copy has its own methods."""
+    state = getattr(type(owner), "__getstate__", vars)(owner)
+    pairs = ((k, v.replaced if isinstance(v, StandIn) else v) for k, v in state.items())
+    return {key: value for key, value in pairs if value is not MISSING and key != "__getstate__"}
+
+
 def passed_on(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
 call_watch.make_quiet(StandIn.__call__)
 call_watch.make_quiet(passed_on)
+call_watch.make_quiet(vars(StandIn)["__wrapped__"].fget)

@@ -79,6 +79,8 @@ class Live(Protocol):
 
     def takes(self, subject: object, name: str, stats: Stats, arguments: Any) -> bool: ...
 
+    def needs_parts(self, subject: object) -> bool: ...
+
     def run(self, subject: object, stats: Stats, function: Any, args: Any, kwargs: Any) -> Any: ...
 
 
@@ -447,14 +449,13 @@ class Unit(GraphedCallable):
             self.tree.attach_inside(self.module)
         checkpoint.note_eager(self, region)
         live = self._shared.live if blocker.cause not in FOR_PARTS and region is None else None
-        if (
-            live
-            and not torch_private.in_function_forward()
-            and live.takes(self, self.name, self.stats, (args, kwargs))
-        ):
-            if (cache := _thread.caches.get(self)) is not None:
-                args, kwargs = huggingface.with_cache(args, kwargs, cache)
-            return Unlocked(live.run, self, self.stats, self.original, args, kwargs)
+        if live and not (running or torch_private.in_function_forward()):
+            if live.takes(self, self.name, self.stats, (args, kwargs)):
+                if (cache := _thread.caches.get(self)) is not None:
+                    args, kwargs = huggingface.with_cache(args, kwargs, cache)
+                return Unlocked(live.run, self, self.stats, self.original, args, kwargs)
+            if not live.needs_parts(self):
+                return self._eager(Cause.WARMUP, region, args, kwargs)
 
         def run() -> Any:
             calls = self._shared.budget.calls

@@ -147,8 +147,7 @@ class StepSurvey:
             if isinstance(s.value, Tensor)
         }
         self.storages = self.guard.storages
-        groups = (group for optimizer in self.updates for group in optimizer.param_groups)
-        updated = {id(parameter): parameter for group in groups for parameter in group["params"]}
+        self._updated = updated = self._parameters_to_update()
         self.leaves = [
             tensor
             for tensor in (self.tensors | updated).values()
@@ -162,6 +161,8 @@ class StepSurvey:
 
     def as_of_now(self) -> StepSurvey | None:
         """Return one that holds, if this does or only its tensors have moved."""
+        if self._parameters_to_update().keys() != self._updated.keys():
+            return None  # No trace looks into an optimizer, so no guard knows its groups.
         if (mismatch := self.mismatch()) is None:
             return self
         if mismatch.cause not in (Cause.PARAMETER, Cause.BUFFER) or self.guard.has_frozen():
@@ -173,6 +174,10 @@ class StepSurvey:
         twin.captured = self.captured and (self.captured.rebound(are_alike) or (None,))[0]
         twin.key = None  # Its capture is on trial, as that of other shapes is.
         return twin if list(map(id, twin.leaves)) == list(map(id, self.leaves)) else None
+
+    def _parameters_to_update(self) -> dict[int, Tensor]:
+        groups = (group for optimizer in self.updates for group in optimizer.param_groups)
+        return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
     def _note(self, optimizer: Any, step: Callable[[], Any]) -> Any:
         self.updates[optimizer] += 1

@@ -76,6 +76,8 @@ def verdict_on(function: Any, first: Any) -> Verdict:
     if kind is FunctionType or type(kind.__call__) is FunctionType or not callable(function):
         harmless_classes[id(kind)] = kind
         return Verdict.HARMLESS
+    if type(kind.__call__) is property:
+        return verdict_on(function.__call__, first)
     if any(function is each for each in _APPLYING):
         return verdict_on(first, None) if callable(first) else Verdict.HARMLESS
     owner = getattr(function, "__self__", None)

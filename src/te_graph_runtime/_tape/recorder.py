@@ -280,7 +280,7 @@ class Recorder:
         if is_constant and self._numbers.is_a_moving_slice(function, args, runs):
             return function(*args, **kwargs)
         if self.pending.entry.is_a_cut:
-            self._account.note(Kind.CUT, "the calls before it have graphs of their own")
+            self._account.note(Kind.CUT, "a call, as what comes before it needs a graph of its own")
             self.cut()
             return self.call(function, args, kwargs, effect)
         return self._record(function, args, kwargs, effect)
@@ -425,7 +425,8 @@ def _is_watched() -> bool:
 @functools.lru_cache(4096)
 def _is_torchs(function: Any) -> bool:
     """Say whether a function does nothing but call torch's own operators."""
-    if function in _VIEWS or function in numbers.STAND_INS or function is torch.autograd.grad:
+    is_listed = function in (torch.autograd.grad, torch_functions.ASSERT)
+    if is_listed or function in _VIEWS or function in numbers.STAND_INS:
         return True
     is_pure = getattr(function, "__module__", None) in torch_functions.PURE_HOMES
     is_compiled = not _is_a_descriptors(function) and torch_functions.is_an_operator(function)

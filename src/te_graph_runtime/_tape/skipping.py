@@ -9,7 +9,15 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSet,
+    Sequence,
+)
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +39,8 @@ from .recorder import Recorder
 
 #: A call is traced after this many runs without a cut, and twice as many after a guard has failed.
 TRACE_AFTER = 12
+#: Once a module has been skipped, calls with other shapes wait for only this many.
+TRACE_AGAIN_AFTER = 4
 #: With fewer calls than this, a guard takes as long as the Python.
 FEWEST_CALLS = 6
 _NEVER = 1 << 62
@@ -39,9 +49,9 @@ _NEVER = 1 << 62
 class _Kind:
     """The calls of one module whose arguments have the same forms."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, due: int) -> None:
         self._module = module  # Its id is part of the key.
-        self.runs, self.due = 0, TRACE_AFTER
+        self.runs, self.due = 0, due
         #: Whether the last of them had no cut.
         self.was_whole = False
         self.guard: Guard | None = None
@@ -136,10 +146,13 @@ class Skipper:
         self._candidates = 0
         self._kinds: dict[Hashable, _Kind] = {}
         #: A run with traces is an eager one, so those come at intervals that double.
-        self._next_tracing_run, self._interval = 0, TRACE_AFTER // 2
+        #: By the shapes of a call's tensors: the run from which the next may come, and the interval.
+        self._next_traces: dict[Hashable, tuple[int, int]] = {}
+        self._understood: MutableSet[nn.Module] = weakref.WeakSet()
 
     def forget(self) -> None:
         self._kinds.clear()
+        self._next_traces.clear()
 
     def call(
         self,
@@ -158,7 +171,7 @@ class Skipper:
                 self._skip_for(module, forward, (args, kwargs), given) if len(lifted) == 1 else None
             )
             if skip is not None and not skip.kind.holds():
-                if skip.kind.runs >= skip.kind.due and self._may_trace():
+                if skip.kind.runs >= skip.kind.due and self._may_trace(given):
                     call = functools.partial(forward, *args, **kwargs)
                     return self._trace(skip.kind, module, call, given)
             elif skip is not None and (jump := skip.jump) and jump.fits(pending, skip.kind.guard):
@@ -190,18 +203,19 @@ class Skipper:
             with self._gate.inside:
                 try:
                     skip.jump = _Jump(pending, start, given, kind.guard, result)
+                    self._understood.add(module)
                 except Unusual:
                     kind.guard, kind.due = None, _NEVER
         return result
 
-    def _may_trace(self) -> bool:
+    def _may_trace(self, given: Sequence[Tensor]) -> bool:
         if self._candidates or self._recorder.is_tracing:
             return not self._candidates
-        if self._account.runs < self._next_tracing_run:
-            return False
-        self._interval *= 2
-        self._next_tracing_run = self._account.runs + self._interval
-        return True
+        shapes, runs = tuple(each.shape for each in given), self._account.runs
+        first, interval = self._next_traces.get(shapes, (0, TRACE_AFTER))
+        if runs >= first:
+            self._next_traces[shapes] = runs + interval, 2 * interval
+        return runs >= first
 
     def _skip_for(
         self, module: nn.Module, forward: Any, call: Any, given: list[Tensor]
@@ -219,7 +233,8 @@ class Skipper:
         skips = {} if recorder.is_tracing else pending.entry.skips
         if (skip := skips.get(place := (key, *tensors))) is None:
             forms = key, switches.state(), *map(pending.form_of, given)
-            kind = self._kinds.get(forms) or self._kinds.setdefault(forms, _Kind(module))
+            due = TRACE_AGAIN_AFTER if module in self._understood else TRACE_AFTER
+            kind = self._kinds.get(forms) or self._kinds.setdefault(forms, _Kind(module, due))
             skip = skips[place] = _Skip(kind)
             recorder.grow()
         return skip

@@ -51,7 +51,7 @@ _METADATA = frozenset(
         ),
         *_of_tensors("is_floating_point is_complex element_size itemsize nbytes __len__ is_mkldnn"),
         *(torch.numel, torch.is_floating_point, torch.is_complex, torch._C._set_grad_enabled),
-        *(torch.result_type, torch.promote_types, torch.device),
+        *(torch.result_type, torch.promote_types, torch.device, torch_functions.PARSE_TO),
     )
 )
 #: These give what they would for any tensor with the same values.
@@ -202,7 +202,8 @@ class Tape(TorchFunctionMode):
                 )
                 self.account.tally.eager += 1
             elif self._pending.entry.depth:
-                self.account.note(Kind.CUT, f"`{callables.name_of(function)}`")
+                words = f"`{callables.name_of(function)}`, as it may rely on earlier kernels"
+                self.account.note(Kind.CUT, words)
             self.recorder.foreign += verdict is not Verdict.CUT
             self.recorder.cut()
         if may_launch or verdict > Verdict.FOREIGN:
