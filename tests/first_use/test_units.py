@@ -72,10 +72,10 @@ def seeded_on_the_host(model, step):
 )
 def test_a_forward_with_an_obstacle_is_live_and_its_line_is_named(kind):
     LOG.clear()
-    handle = trained(Net(kind()), seeded_on_the_host, 22, on_fallback="error")
+    handle = trained(Net(kind()), seeded_on_the_host, 26, on_fallback="error")
     assert graphed_units(handle) == [""] and blamed_line(kind) in str(handle)
     assert is_live(handle) or kind is DataDependentShape
-    assert len(LOG) in (0, 2 * 22) and handle.stats.replays >= 9
+    assert len(LOG) in (0, 2 * 26) and handle.stats.replays >= 9
 
 
 def test_a_read_in_each_layer_gives_graphs_between_the_reads():

@@ -144,7 +144,7 @@ def test_callbacks_that_edit_gradients_freeze_a_layer_and_copy_the_model(tmp_pat
                 twin.zero_grad()
                 assert twin.extra.bias.grad is None
 
-    compared(lambda: trainer_for(tmp_path, calls=[Meddler()], max_steps=20), least=9)
+    compared(lambda: trainer_for(tmp_path, calls=[Meddler()], max_steps=24), least=9)
 
 
 def test_a_loss_of_ones_own_that_reads_the_step_and_logs(tmp_path):

@@ -61,7 +61,7 @@ class Walks:
     def _are_plain(self, *names: str) -> bool:
         """Say whether no module has methods of the program's own under these names."""
         for name in names:
-            patches = filter(None, map(dict.get, self._tables, itertools.repeat(name)))
+            patches = filter(None, map(operator.methodcaller("get", name), self._tables))
             if not all(isinstance(p, GraphedForward) and p.replaced is MISSING for p in patches):
                 return False
         return all(trainers.is_plain(getattr(k, name)) for k in self._classes for name in names)

@@ -54,7 +54,7 @@ _HARMLESS = re.compile(
     r"|_len_torch_function_stack"
 )
 #: These look at no more than the dtypes and devices of their tensors.
-_OF_METADATA = ("_group_tensors_by_device_and_dtype", "_get_function_stack_at")
+_OF_METADATA = ("_group_tensors_by_device_and_dtype", "_get_function_stack_at", "_parse_to")
 
 
 class _Unfilled(Tensor):

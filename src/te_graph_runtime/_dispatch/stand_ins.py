@@ -51,7 +51,7 @@ class StandIn(GraphedForward):
 
 
 def state_without_stand_ins(owner: Any) -> Any:
-    """It serves as an object's ``__getstate__``, so that even a shallow copy has its own methods."""
+    """As an object's ``__getstate__``, it gives even a shallow copy its own methods."""
     state = getattr(type(owner), "__getstate__", vars)(owner)
     pairs = ((k, v.replaced if isinstance(v, StandIn) else v) for k, v in state.items())
     return {key: value for key, value in pairs if value is not MISSING and key != "__getstate__"}

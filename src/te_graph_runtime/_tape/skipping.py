@@ -146,7 +146,7 @@ class Skipper:
         self._candidates = 0
         self._kinds: dict[Hashable, _Kind] = {}
         #: A run with traces is an eager one, so those come at intervals that double.
-        #: By the shapes of a call's tensors: the run from which the next may come, and the interval.
+        #: By the shapes of a call's tensors: the first run for the next, and the interval.
         self._next_traces: dict[Hashable, tuple[int, int]] = {}
         self._understood: MutableSet[nn.Module] = weakref.WeakSet()
 

@@ -299,7 +299,7 @@ _SPECIAL: dict[Any, Callable[[Tape, Any, Any, Kwargs], Any]] = {
         Tape._ask_the_tensor,
     ),
     **dict.fromkeys(_of_tensors("requires_grad is_leaf"), Tape._ask_the_form),
-    **dict.fromkeys(host_data.CONSTRUCTORS, Tape._construct),
+    **dict.fromkeys((*host_data.CONSTRUCTORS, torch_functions.ASSERT), Tape._construct),
     **dict.fromkeys(autograd_calls.FUNCTIONS, Tape._differentiate),
     Tensor.detach: Tape._detach,
     Tensor.grad.__get__: Tape._get_grad,  # type: ignore[union-attr]
