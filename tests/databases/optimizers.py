@@ -17,7 +17,7 @@ from tests.support import DEVICE, randn
 NEVER_WHOLE = {"Adafactor", "LBFGS", "SparseAdam"}
 
 
-def train(wrap, kind, settings, dtype):
+def train(wrap, kind, settings, dtype, steps=9):
     torch.manual_seed(0)
     model = mlp().to(dtype)
     optimizer = kind([p for p in model.parameters() if p.dim() == 2], **copy.deepcopy(settings))
@@ -35,7 +35,7 @@ def train(wrap, kind, settings, dtype):
         return loss
 
     step = wrap(step)
-    return step, [[step(randn(dtype=dtype)) for _ in range(9)], state_of(model, optimizer)]
+    return step, [[step(randn(dtype=dtype)) for _ in range(steps)], state_of(model, optimizer)]
 
 
 def main(part, parts):
@@ -56,6 +56,10 @@ def main(part, parts):
             with setup.checking(details):
                 step, actual = train(graph_step, *details)
                 same(actual, expected, 0)
+                if not step.stats.replays and name != "LBFGS":  # A live step takes longer.
+                    step.reset()
+                    step, actual = train(graph_step, *details, 20)
+                    same(actual, train(lambda step: step, *details, 20)[1], 0)
                 tiers[name][step.tier] += 1
                 assert step.stats.replays or name == "LBFGS", step
                 step.reset()

@@ -3,6 +3,7 @@
 Importing them freezes torch's global flags, so each runs in a process of its own.
 """
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support import ROOT, python
 
 pytestmark = pytest.mark.slow
 PARTS = 4
+#: Of the samples of the modules, this share must replay.
+LEAST_SHARE = 0.85
 
 
 def run(name, *arguments):
@@ -27,12 +30,16 @@ def test_no_known_operator_writes_outside_its_footprint():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", range(2 * PARTS))
 def test_every_optimizer_gives_eagers_bits(part):
-    run("optimizers", part, PARTS)
+    run("optimizers", part, 2 * PARTS)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("entry", ["make_graphed_callables", "graph_model", "graph_step"])
 def test_every_module_gives_eagers_result(entry):
-    run("modules", entry)
+    with ThreadPoolExecutor(PARTS) as pool:
+        outputs = pool.map(lambda part: run("modules", entry, part, PARTS), range(PARTS))
+    counts = [re.search(r"(?m)^(\d+) (\d+)$", output).groups() for output in outputs]
+    eager, tried = (sum(map(int, column)) for column in zip(*counts, strict=True))
+    assert eager <= (1 - LEAST_SHARE) * tried

@@ -90,5 +90,5 @@ def test_cudnn_times_a_further_shape_before_its_capture(caplog):
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         (actual, step), (expected, _) = run(graph_step), run(as_it_is)
     same(actual, expected)
-    assert caplog.text.count("Captured 1 graph") == 2 and "failed" not in caplog.text
+    assert caplog.text.count("Captured step") == 2 and "failed" not in caplog.text
     assert step.stats.replays > 8

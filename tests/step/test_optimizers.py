@@ -285,7 +285,7 @@ def test_sparse_gradients():
 
         return [step(torch.randint(10, (4,), device=DEVICE)) for _ in range(24)], table.weight
 
-    compared(program, UNITS)
+    compared(program, PARTS if DEVICE == "cuda" else UNITS)  # The stand-in has no sparse tensors.
 
 
 @pytest.mark.parametrize("kind", ["hook", "subclass", "bf16"])

@@ -125,7 +125,7 @@ def test_a_live_model_is_freed_with_its_graphs():
     reference = weakref.ref(model.last.up.weight)
     assert is_live(handle)
     del handle, model
-    gc.collect()
+    gc.collect(), gc.collect()
     assert reference() is None
 
 

@@ -1,6 +1,7 @@
 """Calls with arguments that the tape must rewrite with care, or not at all."""
 
 import collections
+import gc
 
 import numpy as np
 import pytest
@@ -87,3 +88,19 @@ def test_checks_and_wrappers_of_libraries_end_no_graph():
         return s.descend(Indirect()(loss))
 
     assert "Graphs end at" not in str(checked(body))
+
+
+def test_a_callback_of_the_collector_ends_no_graph():
+    def callback(phase, details):
+        torch._C._show_config()
+
+    def body(s, x):
+        loss = s.loss(x)
+        gc.collect(0)
+        return s.descend(loss)
+
+    gc.callbacks.append(callback)
+    try:
+        assert "Graphs end at" not in str(checked(body))
+    finally:
+        gc.callbacks.remove(callback)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import sys
 import threading
 import time
@@ -38,6 +39,12 @@ _READ, _UNSEEN = Signature(signatures.READS), Signature("it needs the tensor its
 def _of_tensors(names: str) -> list[Any]:
     found = (getattr(Tensor, name) for name in names.split())
     return [each if callable(each) else each.__get__ for each in found]
+
+
+def _is_the_collectors(frame: FrameType) -> bool:
+    """Say whether a function is one that each garbage collection calls, as JAX has it do. That
+    comes at any time, so it cannot rely on what has been launched."""
+    return any(getattr(each, "__code__", None) is frame.f_code for each in gc.callbacks)
 
 
 #: A placeholder answers these as its tensor will.
@@ -165,7 +172,7 @@ class Tape(TorchFunctionMode):
             self.recorder.note_a_clearing()
         elif verdict is Verdict.AVOIDS_MODES and torch_functions.hands_on(frame.f_code):
             return
-        elif verdict is not Verdict.HARMLESS:
+        elif verdict is not Verdict.HARMLESS and not _is_the_collectors(frame):
             sys.call_tracing(self._before, (frame, function, first, verdict))
 
     def on_other_thread(self, first: Any) -> None:
