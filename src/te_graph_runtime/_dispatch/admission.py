@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .learner import REFUSAL_LIFE, REMEMBERED_KINDS, is_rare
+from .learner import REFUSAL_LIFE, forget_the_oldest, is_rare
 
 #: After this many runs in a row in which less than this share of the kernels was on its way to a
 #: graph, the tape rests.
@@ -68,9 +68,8 @@ class Admission:
         if count >= SAMPLE and not is_rare(count, span, self._calls, LEARNING_COST):
             self._admitted.add(shapes)
             return True
-        if len(self._waiting) >= REMEMBERED_KINDS:
-            del self._waiting[next(iter(self._waiting))]
         self._waiting[shapes] = first, count
+        forget_the_oldest(self._waiting)
         return 2 * count >= self._calls
 
     def note(self, graphed: int, kernels: int) -> None:

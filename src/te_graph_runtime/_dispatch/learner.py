@@ -134,7 +134,7 @@ class Learner:
         key = call.key, state and str(state)
         kind = self._kinds[key] = self._kinds.pop(key, Kind(key, self.calls, int(self.is_warm)))
         kind.calls += 1
-        _forget_the_oldest(self._kinds)
+        forget_the_oldest(self._kinds)
         replays, self._replays = self._stats.replays - self._replays, self._stats.replays
         is_new = kind.calls == 1 and state is None
         self._new_in_a_row = (
@@ -161,7 +161,7 @@ class Learner:
         count = earlier.count + 1 if (earlier := self._refusals.pop(key, None)) else 0
         refusal = Refusal(reason, is_for_parts, self.calls + (REFUSAL_LIFE << count), count)
         self._refusals[key], self.reasons[reason.cause] = refusal, reason
-        _forget_the_oldest(self._refusals)
+        forget_the_oldest(self._refusals)
         return refusal
 
     def refusal_of(self, *keys: Hashable) -> Refusal | None:
@@ -217,7 +217,7 @@ class Learner:
         """Return a constant or an attribute that changes too often for any graph to last."""
         earlier = self._constants.pop(call.shapes, call.constants)
         self._constants[call.shapes] = call.constants
-        _forget_the_oldest(self._constants)
+        forget_the_oldest(self._constants)
         changed = [path for path, key in call.constants.items() if earlier.get(path) != key]
         self._churn = max(self._churn - replays, 0) + bool(is_new and (state or changed))
         self._in_a_row = self._in_a_row + 1 if is_new and (state or changed) and not replays else 0
@@ -244,6 +244,6 @@ def _keeps_changing(state: Mismatch) -> Mismatch:
     return Mismatch(state.cause, f"what it uses keeps changing: {state}")
 
 
-def _forget_the_oldest(table: dict[Any, Any]) -> None:
+def forget_the_oldest(table: dict[Any, Any]) -> None:
     if len(table) > REMEMBERED_KINDS:
         del table[next(iter(table))]

@@ -93,8 +93,7 @@ class LiveRunner:
 
     def forget(self, dropped: Collection[int] | None = None) -> None:
         """Free the graphs and clear the tape: always, or if it uses any of these objects."""
-        optimizers = self.tape.updates.optimizers
-        held = (each for family in self.segments for each in family.objects)
+        optimizers, held = self.tape.updates.optimizers, self._objects()
         if dropped is None or any(id(each) in dropped for each in (*optimizers, *held)):
             with threads.locked():
                 self.tape.recorder.forget()
@@ -114,8 +113,11 @@ class LiveRunner:
             self._held = self._parameters()
 
     def _parameters(self) -> set[int]:
-        held = (each for family in self.segments for each in family.objects)
-        return {id(each) for each in held if isinstance(each, nn.Parameter)}
+        return {id(each) for each in self._objects() if isinstance(each, nn.Parameter)}
+
+    def _objects(self) -> Iterator[Any]:
+        """Yield those that its segments keep alive."""
+        return (each for family in self.segments for each in family.objects)
 
     def _count(self, admission: Admission, stats: Stats, tally: Tally) -> None:
         others = tally.eager + tally.waiting

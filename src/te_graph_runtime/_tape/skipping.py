@@ -261,12 +261,11 @@ class Skipper:
             elif _contents(arguments) != before or not _can_be_rebuilt(result, arguments, trace):
                 self.live[module] = ()
             else:
-                kind.guard = guard = behaviour.guard({}, root=module)
-                if any(source.value.device.type != cuda.TYPE for source in guard.tensors):
-                    kind.guard, self.live[module] = (
-                        None,
-                        (),
-                    )  # Calls with those are not on the tape.
+                guard = behaviour.guard({}, root=module)
+                if all(source.value.device.type == cuda.TYPE for source in guard.tensors):
+                    kind.guard = guard
+                else:  # Calls with tensors off the device are not on the tape.
+                    self.live[module] = ()
         return result
 
 
