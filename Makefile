@@ -8,7 +8,8 @@ PYTEST := pytest -q --numprocesses auto --dist worksteal
 
 demo: $(VENV)/installed
 	$(BIN)/python tools/sync.py
-	$(BIN)/python examples/custom_framework_minimal.py
+	$(BIN)/python examples/quick_start.py
+	$(BIN)/python examples/train_lightning.py
 
 test: $(VENV)/installed
 	PYTHONPATH=src $(BIN)/python -m $(PYTEST)

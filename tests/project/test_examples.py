@@ -15,6 +15,7 @@ ENDINGS_ON_A_GPU = {
     "finetune_lora": "Done after 6 replays.",
     "finetune_trainer": "The loss on held-out text fell",
     "optional_te_fp8": "after 20 replays.",
+    "quick_start": "Equal to eager, at",
     "train_gpt": "of eager after 2400 replays.",
     "train_lightning": "on the right spiral.",
     "train_ppo": "The agent has learned to balance",
