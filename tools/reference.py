@@ -26,6 +26,7 @@ COMMAND = "python tools/reference.py"
 
 #: Classes that users are handed but never import, so that no ``__all__`` has them.
 RETURNED = ("_dispatch.graphed_callable:GraphedCallable", "_core.fallbacks:Stats")
+_NOT_EXPORTED = " and ".join(f"`{path.partition(':')[2]}`" for path in RETURNED)
 
 #: A constant cannot have a docstring.
 CONSTANTS = {
@@ -39,9 +40,10 @@ HEAD = f"""\
 
 # Reference
 
-Import these names from `{PACKAGE}`, unless their section says otherwise. Importing the
-package imports neither torch nor Transformer Engine (TE) until you call something. The
-[glossary](concepts.md#glossary) defines the terms."""
+Import these names from `{PACKAGE}`, or from the module that heads their section. The
+exceptions are {_NOT_EXPORTED}, which you get from a function or a handle.
+Importing the package imports neither torch nor Transformer Engine (TE) until you call something.
+The [glossary](concepts.md#glossary) defines the terms."""
 
 TAIL = f"""\
 ## `{PACKAGE}.graph`

@@ -1,5 +1,6 @@
-"""What version 0.1.0 made public. Add to these tables, and never change or drop an entry.
+"""What version 0.1.0 made public. Add to these tables when you add a name.
 
+Change or drop an entry only where users gain, with the upgrade step in CHANGELOG.md.
 A release may add names and optional keyword parameters, and give a required parameter a default.
 """
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import logging
 import re
 
 import pytest
@@ -13,7 +12,10 @@ from te_graph_runtime import FallbackWarning, errors
 from tests.support import DEVICE, ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-BLOCK = re.compile(r"(?ms)^```python(?: needs=(\S+))?( warns)?\n(.*?)^```")
+#: A block of code, with what it needs, whether it warns, and the output that the page shows for it.
+BLOCK = re.compile(
+    r"(?ms)^```python(?: needs=(\S+))?( warns)?\n(.*?)^```(?:\n\n```text output\n(.*?)^```)?"
+)
 
 
 def is_met(need):
@@ -22,11 +24,17 @@ def is_met(need):
     return need == "distributed" or importlib.util.find_spec(need)
 
 
+def shows(shown, printed):
+    """Say whether the output ends as a page shows it, spaces aside. An ellipsis is any text."""
+    parts = (re.escape(" ".join(part.split())) for part in shown.split("…"))
+    return re.search(".*".join(parts) + "$", " ".join(printed.split()))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()
     blocks = BLOCK.findall(text)
     runnable = [b[1:] for b in blocks if all(map(is_met, filter(None, b[0].split(","))))]
@@ -34,7 +42,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
         pytest.skip("needs a CUDA device")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TE_GRAPH_RUNTIME_FALLBACK", "error")
-    caplog.set_level(logging.NOTSET, "te_graph_runtime")  # It is put back if a page changes it.
     namespace = {}
     with contextlib.ExitStack() as stack:
         if any(needs == "distributed" for needs, *_ in blocks):
@@ -42,9 +49,12 @@ def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
             torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
             stack.callback(torch.distributed.destroy_process_group)
         stack.callback(lambda: namespace.get("swap", contextlib.ExitStack()).close())
-        for warns, code in runnable:
+        for warns, code, output in runnable:
             with pytest.warns(FallbackWarning) if warns else contextlib.nullcontext() as caught:
-                exec(compile(code.replace('"cuda"', repr(DEVICE)), page.name, "exec"), namespace)
+                exec(compile(code.replace('"cuda"', repr(DEVICE)), "train.py", "exec"), namespace)
+            printed = capsys.readouterr().out
+            if DEVICE != "cuda":  # A GPU adds lines that depend on its timings.
+                assert shows(output, printed), printed
             if warns:
                 message = str(caught.pop(FallbackWarning).message).replace("on cpu", "on cuda:0")
                 assert message in " ".join(text.split()), "The page must quote the warning."
@@ -53,6 +63,21 @@ def test_the_code_runs(page, tmp_path, monkeypatch, caplog):
 def test_the_reference_is_up_to_date():
     is_fresh = reference.PAGE.read_text("utf-8") == reference.render()
     assert is_fresh, f"docs/reference.md is out of date. Run `{reference.COMMAND}`."
+
+
+def test_the_reference_says_where_each_name_imports_from():
+    head, *sections = reference.render().split("\n## ")
+    for section in sections:
+        title = re.match(r"`([\w.]+)`", section)
+        module = importlib.import_module(title[1] if title else reference.PACKAGE)
+        for name in re.findall(r"(?m)^### `(\w+)`", section):
+            assert hasattr(module, name) != (f"`{name}`" in head), name
+
+
+def test_the_readme_links_every_page_and_example():
+    linked = set(re.findall(r"\]\(([^)#]*)", (ROOT / "README.md").read_text()))
+    files = {path.relative_to(ROOT).as_posix() for path in (*PAGES, *ROOT.glob("examples/*.py"))}
+    assert files - linked == {"README.md"}
 
 
 def test_a_new_public_name_appears_in_the_reference(monkeypatch):
