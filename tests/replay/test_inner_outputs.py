@@ -81,3 +81,56 @@ def test_with_no_eager_route_it_is_refused():
     last, second, *_ = graphed(randn(grad=True))
     with pytest.raises(ReplayError, match=r"computes others is looked at.*`_order`"):
         torch.autograd.grad(last.sum(), second)
+
+
+@pytest.mark.parametrize("observed", [(1,), (2,), (0, 1, 2, 3)])
+@pytest.mark.parametrize("with_the_loss", [False, True])
+def test_a_penalty_reaches_inner_outputs_in_second_order(observed, with_the_loss):
+    def run(model):
+        outputs, seen = model(x := randn(grad=True)), []
+        for index in observed:
+            outputs[index].register_hook(lambda grad: grad.clamp(-0.5, 0.5))
+            outputs[index].retain_grad()
+        outputs[2].register_hook(lambda grad: seen.append(grad.detach().clone()))
+        (slope,) = torch.autograd.grad(loss := loss_of(outputs, (0, 3)), x, create_graph=True)
+        (slope.square().sum() + loss if with_the_loss else slope.square().sum()).backward()
+        return x.grad, seen, [outputs[index].grad for index in observed]
+
+    both(pair(Lambda(forward)), run, replays=["forward"])
+
+
+@pytest.mark.parametrize("index", [1, 2])
+def test_higher_derivatives_by_an_inner_output(index):
+    def run(model):
+        outputs, found = model(randn(grad=True)), []
+        value = loss_of(outputs, (0,))
+        for _ in range(3):
+            found += torch.autograd.grad(value, outputs[index], create_graph=True)
+            value = found[-1].sin().sum()
+        return found
+
+    both(pair(Lambda(forward)), run, replays=["forward"])
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_penalty_reaches_an_output_that_its_own_backward_reads(is_kept):
+    def run(model):
+        (y := model(x := randn(grad=True))).retain_grad()
+        hook(y)
+        total, y = y.sum(), y if is_kept else None
+        torch.autograd.grad(total, x, create_graph=True)[0].square().sum().backward()
+        return x.grad, y.grad if is_kept else None
+
+    both(pair(Lambda(lambda layer, x: layer(x).tanh())), run, replays=["forward"])
+
+
+def test_a_third_derivative_while_inner_outputs_are_alive():
+    def run(model):
+        value = loss_of(outputs := model(x := randn(grad=True)), (0, 1))
+        outputs[2].retain_grad()
+        for _ in range(2):
+            value = value + torch.autograd.grad(value, x, create_graph=True)[0].sin().sum()
+        value.backward()
+        return x.grad
+
+    both(pair(Lambda(forward)), run, replays=["forward"])

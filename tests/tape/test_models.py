@@ -120,12 +120,18 @@ def test_a_live_model_inside_a_live_step():
     compared(program)
 
 
-def test_a_live_model_is_freed_with_its_graphs():
-    handle = trained(model := Net(Reading()))
-    reference = weakref.ref(model.last.up.weight)
-    assert is_live(handle)
-    del handle, model
-    gc.collect(), gc.collect()
+@pytest.mark.parametrize("wrap", [graph_model, graph_layers])
+def test_one_collection_frees_a_live_model_with_its_graphs(wrap):
+    gc.disable()  # An early one would hide garbage that holds the model through a history.
+    try:
+        handle = wrap(model := Net(Reading()))
+        train(model)
+        reference = weakref.ref(model.last.up.weight)
+        assert handle.stats.replays
+        del handle, model
+        gc.collect()
+    finally:
+        gc.enable()
     assert reference() is None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from .._compat import megatron, modes, tensor_versions, torch_private
 from .._core.threads import LONG_PATIENCE, lock
 from .._graphs.records import CapturedLayer
 from ..errors import Mismatch, ReplayError
-from . import absent_gradients
+from . import absent_gradients, second_order
 from .autograd_node import LEADING_ARGUMENTS
 from .context import GraphState, ReplayContext
+from .eager_graph import EagerGraph
 from .recomputation import Recomputer, because
 
 #: A call that may get a second backward keeps its weights. If they are too large, it is recomputed
@@ -119,7 +121,19 @@ class BackwardRoute:
         with recomputer.environment():
             graph = recomputer.graph_of(call, torch.is_grad_enabled())
             with recomputer.undone():  # A checkpoint inside runs once more for this pass.
-                return graph.passed_back(index, grad, inner)
+                return self._tied(call, graph, graph.passed_back(index, grad, inner))
+
+    def _tied(
+        self, call: ReplayContext, graph: EagerGraph, grads: Grads, node: Any = None
+    ) -> Grads:
+        """Have a backward through these gradients reach the outputs of the call and its `node`."""
+        if not (graph.is_connected and torch_private.backward_keeps_graph()):
+            return grads
+        inner = call.inner_outputs
+        if graph.twins is None:
+            places = inner.places if inner else {i: (weakref.ref(node), i) for i in self.outputs}
+            graph.twins = second_order.Twins(graph, places)
+        return second_order.tied(graph, grads, inner.alive) if inner else grads
 
     def _read_the_first_versions(self) -> Sequence[int]:
         """While they are being captured, the parameters have the counters of their stand-ins."""
@@ -219,7 +233,8 @@ class BackwardRoute:
                 self._accumulate(parameter, by_id.get(id(parameter)))
         call.sources, call.has_received = {}, False
         results = *[None] * LEADING_ARGUMENTS, *of_inputs, *(by_id.get(id(p)) for p in call.edges)
-        return tuple(g if is_needed else None for g, is_needed in zip(results, needed, strict=True))
+        pairs = zip(results, needed, strict=True)
+        return tuple(self._tied(call, graph, [g if wanted else None for g, wanted in pairs], node))
 
     def _accumulate(self, parameter: Tensor, grad: Tensor | None) -> None:
         """Do for a parameter that is no input of the node what its writer would have."""

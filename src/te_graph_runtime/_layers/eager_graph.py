@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat import modes, torch_private
+from .._core.patching import assigned
 
 Grads = Sequence[Tensor | None]
 
@@ -29,6 +30,10 @@ class EagerGraph:
             for leaf, flows in leaves.items()
         ]
         self.roots: Sequence[Tensor] = ()
+        #: Whether one of its own passes is running, and whether that is `at_twins`.
+        self.is_running = self.is_tracing_twins = False
+        #: If it is connected, its `Twins`.
+        self.twins: Any = None
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
@@ -76,6 +81,13 @@ class EagerGraph:
         by_id = dict(zip(map(id, wanted), found, strict=True))
         return [by_id.get(id(source)) for source in sources]
 
+    def at_twins(self, given: Mapping[Any, Tensor], indices: Sequence[int]) -> Grads:
+        """Return what a further backward from these edges brings straight to some outputs."""
+        twins, is_recorded = [self.roots[index] for index in indices], torch.is_grad_enabled()
+        with self._arriving(dict.fromkeys(indices)), assigned(self, is_tracing_twins=True):
+            roots, grads = [*given], [*given.values()]
+            return torch.autograd.grad(roots, twins, grads, True, is_recorded, True, True)
+
     def _backward(self, roots: Sequence[Tensor], grads: Sequence[Tensor], keeps: bool) -> Grads:
         """A reentrant checkpoint inside allows only this kind of backward."""
         with self.standing_in():
@@ -95,6 +107,7 @@ class EagerGraph:
             return *arrived[:position], grads[index], *arrived[position + 1 :]
 
         with contextlib.ExitStack() as stack, torch_private.uncounted_hooks():
+            stack.enter_context(assigned(self, is_running=True))
             for index in grads:
                 if (node := (root := self.roots[index]).grad_fn) is not None:
                     hook = functools.partial(replace, index, root.output_nr)

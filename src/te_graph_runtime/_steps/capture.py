@@ -60,6 +60,7 @@ class StepCapture:
         self._survey, self._settings, self._pools, self._shared = survey, settings, pools, shared
         self._part, self._parts = contextlib.ExitStack(), list[CapturedGraph]()
         self._logs: list[StorageLog] = []
+        self._errors: list[Exception] = []
         #: For each preview: the number of parts before it, and its tensor.
         self._shown: list[tuple[int, Tensor]] = []
         self._exposed: set[int] = set()
@@ -80,7 +81,7 @@ class StepCapture:
             # To begin a capture, torch resets on our stream the seed that all graphs read.
             torch.cuda.synchronize()
             try:
-                with self._diverting(), self._part, _noting_refusals() as refusals:
+                with self._diverting(), self._part, _noting_refusals(self._errors):
                     self._part.enter_context(self._capturing())
                     lasting = [t for t in survey.tensors.values() if not t.is_inference()]
                     before = list(map(torch_private.version_of, lasting))
@@ -94,8 +95,8 @@ class StepCapture:
                     if groups:
                         raise Refusal(COMMUNICATES)
                     # A step that catches such an error goes on along a path that eager does not.
-                    for error in filter(None, (*refusals, *(log.error for log in self._logs))):
-                        raise error
+                    if self._errors:
+                        raise self._errors[0]
                     if self._update_calls != survey.updates:
                         raise CaptureError("Under capture, it calls other optimizers.")
                     trace.accesses.use(result, may_be_opaque=True)
@@ -106,6 +107,7 @@ class StepCapture:
                     update.bind(self._parts[-1].cuda_graph)
                 behaviour = Behaviour(trace)
             finally:
+                self._errors.clear()  # Their frames lead to the program's tensors, and back here.
                 trace.ledger.undo()
                 torch.cuda.synchronize()
         if behaviour.obstacle is not None:
@@ -199,7 +201,7 @@ class StepCapture:
             if log is None and self._can_log:
                 log = stack.enter_context(StorageLog())
             if log is not None:
-                log.allows_collectives = False
+                log.allows_collectives, log.on_error = False, self._errors.append
                 self._logs.append(log)
             yield
         if keeps_graph:
@@ -266,11 +268,8 @@ class StepCapture:
         return is_seen or not self._logs or _number(tensor) in self._exposed
 
 
-@contextlib.contextmanager
-def _noting_refusals() -> Iterator[list[CaptureError]]:
-    errors: list[CaptureError] = []
-    with patched(CaptureError, __init__=lambda error, *_: errors.append(error)):
-        yield errors
+def _noting_refusals(errors: list[Exception]) -> contextlib.AbstractContextManager[Any]:
+    return patched(CaptureError, __init__=lambda error, *_: errors.append(error))
 
 
 def _is_among(tensor: Tensor, some: Collection[torch.UntypedStorage]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, MutableMapping, MutableSet, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, MutableSet, Sequence
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -40,8 +40,8 @@ class StorageLog(modes.TransparentMode):
             True,
             False,
         )
-        #: The first that an operator raised, even if the caller has caught it.
-        self.error: Exception | None = None
+        #: Is told of each that an operator raises, even if the caller then catches it.
+        self.on_error: Callable[[Exception], object] = bool
         #: Whether all that a launch changes is among the storages above. It is set at the end.
         self.is_undoable = False
         self._count_nodes, self._undoable_nodes = cuda.node_counter(), 0
@@ -65,7 +65,7 @@ class StorageLog(modes.TransparentMode):
             try:
                 return self._run(func, args, kwargs or {})
             except Exception as error:
-                self.error = self.error or error
+                self.on_error(error)
                 raise
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
