@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._compat import torch_private, trainers
+from .._compat.dict_versions import DictWatch
 from .._core.patching import MISSING, GraphedForward
 
 LISTS = "named_modules", "named_parameters"
@@ -35,10 +36,10 @@ class Walks:
 
     def train(self, own: Callable[..., Any], mode: Any = True) -> Any:
         self._refresh()
-        if self._mode is mode and {*map(_mode_of, self._modules)} == {mode}:
-            if self._are_plain("train"):
-                return self._model
+        if self._mode is mode and self._is_in_that_mode() and self._are_plain("train"):
+            return self._model
         self._mode = mode
+        self._inner.discard("mode")
         return own(mode)
 
     def zero_grad(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -58,12 +59,19 @@ class Walks:
             self._answers[key] = list(own(*args, **kwargs))
         return iter(self._answers[key])
 
+    def _is_in_that_mode(self) -> bool:
+        if "mode" not in self._inner and {*map(_mode_of, self._modules[1:])} <= {self._mode}:
+            self._inner.add("mode")
+        return "mode" in self._inner and self._model.training is self._mode
+
     def _are_plain(self, *names: str) -> bool:
         """Say whether no module has methods of the program's own under these names."""
         for name in names:
-            patches = filter(None, map(operator.methodcaller("get", name), self._tables))
+            tables = self._tables[: 1 if name in self._inner else None]
+            patches = filter(None, map(operator.methodcaller("get", name), tables))
             if not all(isinstance(p, GraphedForward) and p.replaced is MISSING for p in patches):
                 return False
+            self._inner.add(name)
         return all(trainers.is_plain(getattr(k, name)) for k in self._classes for name in names)
 
     def _look(self) -> None:
@@ -73,12 +81,26 @@ class Walks:
         self._parameters = [each for each in self._parts if isinstance(each, Tensor)]
         self._answers: dict[Hashable, list[Any]] = {}
         self._mode = None
+        self._watch_anew()
+
+    def _watch_anew(self) -> None:
+        """The model's own attributes change with each stand-in, so they are left out."""
+        self._own = torch_private.parts_of(self._tables[0])
+        registries = _chain(map(torch_private.parts_of, self._tables))
+        self._watch = DictWatch([*self._tables[1:], *registries])
+        self._watch.changed()
+        #: What is known to be in order inside the model: the mode, and methods by their names.
+        self._inner: set[str] = set()
 
     def _contents(self) -> tuple[list[str], list[Any]]:
         registries = [*filter(None, _chain(map(torch_private.parts_of, self._tables)))]
         return [*_chain(registries)], [*_chain(each.values() for each in registries)]
 
     def _refresh(self) -> None:
-        names, parts = self._contents()
-        if names != self._names or not all(map(operator.is_, parts, self._parts)):
-            self._look()
+        own = torch_private.parts_of(self._tables[0])
+        if self._watch.changed() or any(map(operator.is_not, own, self._own)):
+            names, parts = self._contents()
+            if names != self._names or not all(map(operator.is_, parts, self._parts)):
+                self._look()
+            else:
+                self._watch_anew()

@@ -21,7 +21,8 @@ class Part(enum.Enum):
     #: It takes a batch through the model, in training and otherwise.
     TRAINING = enum.auto()
     EVALUATION = enum.auto()
-    #: It works on the gradients.
+    #: It takes the norm of the gradients, or steps the optimizer.
+    CLIPPING = enum.auto()
     UPDATE = enum.auto()
     #: It goes through the model's parameters on the host.
     COUNT = enum.auto()
@@ -64,7 +65,7 @@ def methods_of(trainer: Any) -> list[Method]:
             Method(trainer, "training_step", Part.TRAINING),
             Method(trainer, "prediction_step", Part.EVALUATION),
             Method(trainer, "floating_point_ops", Part.COUNT),
-            *(Method(trainer, name, Part.UPDATE) for name in clipping),
+            *(Method(trainer, name, Part.CLIPPING) for name in clipping),
         ]
     for each in found:
         _attribute(each.owner, each.name)

@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from .learner import REFUSAL_LIFE, forget_the_oldest, is_rare
+from .learner import REFUSAL_LIFE, REPLAY_SAVING, forget_the_oldest, is_rare
 
 #: After this many runs in a row in which less than this share of the kernels was on its way to a
 #: graph, the tape rests.
 TRIAL, LEAST_SHARE = 16, 0.25
 #: What the tape takes to learn further shapes, in eager calls. A module takes far less.
-LEARNING_COST = 24
+LEARNING_COST = 12
+#: It learns so many shapes on trust, and further ones as its runs pay for them.
+ON_TRUST = 3
 #: So many calls with some shapes show how often those come.
 SAMPLE = 3
 #: While it turns away at most this share of the calls, those run eagerly as a whole.
@@ -65,7 +67,9 @@ class Admission:
             return True
         first, count = self._waiting.pop(shapes, (self._calls, 0))
         span, count = self._calls - first, count + 1
-        if count >= SAMPLE and not is_rare(count, span, self._calls, LEARNING_COST):
+        saved = REPLAY_SAVING * (self._calls - self._refused)
+        is_paid = (len(self._admitted) - ON_TRUST + 1) * LEARNING_COST <= saved
+        if is_paid and count >= SAMPLE and not is_rare(count, span, self._calls, LEARNING_COST):
             self._admitted.add(shapes)
             return True
         self._waiting[shapes] = first, count

@@ -14,6 +14,8 @@ from .._adapters.walks import LISTS, Walks
 from .._compat import cuda, modes, torch_private, trainers
 from .._compat.trainers import Method, Part
 from .._core.fallbacks import Stats
+from .._core.threads import Unlocked
+from .._steps.arguments import StepCall
 from .._tape import call_watch
 from .._tape.tape import running
 from ..errors import Cause, Mismatch, Tier
@@ -23,6 +25,8 @@ from .live_model import LiveTree
 from .live_step import LiveStep
 from .padding import Padding
 from .stand_ins import StandIn, passed_on, state_without_stand_ins
+from .step_graphs import StepPool
+from .step_runner import StepRunner
 
 
 def runner_for(trainer: Any, driver: Callable[..., Any], options: Mapping[str, Any]) -> LiveStep:
@@ -32,6 +36,22 @@ def runner_for(trainer: Any, driver: Callable[..., Any], options: Mapping[str, A
         return LiveTrainer(trainer, trainers.methods_of(trainer), driver, options)
     except trainers.Unknown as lack:
         return ModelOnly(trainer, str(lack), driver, options)
+
+
+class _Clipping(StepRunner):
+    """A method that goes through every gradient. It is skipped like a step, or else `live`."""
+
+    def __init__(
+        self, own: Any, options: Mapping[str, Any], pool: StepPool, live: Callable[..., Any]
+    ) -> None:
+        super().__init__(own, {**options, "on_fallback": "silent", "branches": 1}, pool)
+        self.own, self._live = own, live
+
+    def forget_the_dropped(self) -> None:
+        """It lasts only for one run."""
+
+    def _fall_back(self, reason: Mismatch, call: StepCall) -> Any:
+        return Unlocked(self._live, self.own, call.args, call.kwargs)
 
 
 class LiveTrainer(LiveStep):
@@ -47,7 +67,8 @@ class LiveTrainer(LiveStep):
         """`options` are the keywords of `graph_trainer`."""
         super().__init__(passed_on, driver, options)
         self.name, self.padding, self._trainer = type(trainer).__name__, Padding(), trainer
-        self._is_always_live = True
+        self._is_always_live, self._options = True, options
+        self._clippings: dict[str, _Clipping] = {}
         self._uncounted, self._has_eager_update, self._is_in_a_call = Stats(), False, False
         self._walks: MutableMapping[nn.Module, Walks] = {}
         self._model: weakref.ref[nn.Module] | None = None
@@ -65,6 +86,11 @@ class LiveTrainer(LiveStep):
             del vars(self._trainer)["__getstate__"]
         self._trainer, self._walks = None, {}
         super().reset()
+
+    def forget_the_dropped(self) -> None:
+        """During a run the trainer has all that matters, and a look takes long."""
+        if not self._of_the_run:
+            super().forget_the_dropped()
 
     def remarks(self) -> Iterator[str]:
         yield from filter(None, [self.padding.advice()])
@@ -93,7 +119,9 @@ class LiveTrainer(LiveStep):
             with self._answering(LISTS):
                 if method.part is Part.COUNT:
                     return own(*args, **kwargs)
-                return self._update(method, own, args, kwargs)
+                if method.part is Part.UPDATE:
+                    return self._update(method, own, args, kwargs)
+                return self._clipping(method, own)(args, kwargs)
         finally:
             self._is_in_a_call = False
 
@@ -128,6 +156,12 @@ class LiveTrainer(LiveStep):
             elif self._has_eager_update and self.tier is Tier.WHOLE_STEP:
                 self.tier = Tier.FORWARD_AND_BACKWARD
 
+    def _clipping(self, method: Method, own: Any) -> _Clipping:
+        if (runner := self._clippings.get(method.name)) is None or runner.own != own:
+            pool, live = self.live.segments.update_pool, functools.partial(self._update, method)
+            runner = self._clippings[method.name] = _Clipping(own, self._options, pool, live)
+        return runner
+
     def _update(self, method: Method, own: Any, args: Sequence[Any], kwargs: Any) -> Any:
         tier, tally = self.tier, self.live.account.tally
         try:
@@ -144,7 +178,7 @@ class LiveTrainer(LiveStep):
         self._walks = {each: Walks(each) for each in owners}
         self.units.note(None, [model])
         self.units.cover(None)
-        self.forget_the_dropped()
+        super().forget_the_dropped()
 
     @contextlib.contextmanager
     def _answering(self, names: Sequence[str]) -> Iterator[None]:
@@ -180,6 +214,8 @@ class LiveTrainer(LiveStep):
         for each in (self._of_the_run or {}).values():
             each.remove()
         self._of_the_run = None
+        while self._clippings:  # They have read the run's optimizer.
+            self._clippings.popitem()[1].reset()
         self.padding.note_pause()
 
 

@@ -78,6 +78,8 @@ class SegmentGraphs:
         #: By the leaves that their backward reaches. Segments that add to the same gradients are
         #: seldom in one run, and no other may have to move those out of its way.
         self._pools: dict[Hashable, StepPool] = {}
+        #: That of the segments with no backward.
+        self.update_pool = StepPool(budget, patience=2)
 
     def __iter__(self) -> Iterator[Family]:
         return iter(list(self._families.values()))
@@ -92,7 +94,7 @@ class SegmentGraphs:
         tensors = [externals[ref.index] for ref in program.externals]
         preview, self._preview = self._preview, None
         family, variant = program.owner or self._adopt(program, externals, leaves)
-        family.launches += 1
+        family.launches, program.launches = family.launches + 1, program.launches + 1
         is_bound = family.binding is not None and family.binding.holds(tensors)
         returned = self._replay_at_once(family, program, tensors, preview) if is_bound else None
         if returned is None:
@@ -202,7 +204,7 @@ class SegmentGraphs:
         kept = {*program.wanted, *program.outputs}
         self.run_eagerly(lambda: program.evaluate(into, kept), id(program))
         awaiting = program.awaiting(into) if is_first else []
-        if awaiting and tally.has_news and family.launches < OFTEN:
+        if awaiting and tally.has_news and program.launches < OFTEN:
             return  # A new call may have ended it early, so nothing is to be learnt from that.
         if awaiting and not all(read.forecast for read in program.reads):
             program.cut_at_its_reads()  # No backward follows them on the tape.
@@ -245,7 +247,9 @@ class SegmentGraphs:
                 reached, externals if program.end.effect is Effect.BACKWARD else ()
             )
             family.graphed = runner = StepRunner(
-                segment.forward, self._options, pool, name, len(program.early_ends)
+                *(segment.forward, self._options, pool, name),
+                early_parts=len(program.early_ends),
+                clears_late=any(read.precedes_a_clearing for read in program.reads),
             )
             runner.watch([each for each in program.held if isinstance(each, torch.optim.Optimizer)])
         family.graphed.learner.is_warm, family.binding = True, binding
@@ -255,9 +259,9 @@ class SegmentGraphs:
     def _pool_for(self, reached: Collection[Ref], externals: Sequence[Tensor]) -> StepPool:
         tensors = (externals[ref.index] for ref in reached if externals and ref.entry is None)
         key = frozenset(id(each) for each in tensors if each.requires_grad)
-        if key not in self._pools:
-            self._pools[key] = StepPool(self._budget, patience=0 if key else 2)
-        return self._pools[key]
+        if key and key not in self._pools:
+            self._pools[key] = StepPool(self._budget)
+        return self._pools[key] if key else self.update_pool
 
     def _free(self, family: Family) -> None:
         if isinstance(family.graphed, Unit):

@@ -28,9 +28,9 @@ class StepPool:
         self._owners: dict[StepGraph, StepGraphs] = {}
         self._renew()
 
-    def for_a_capture(self, has_early_parts: bool) -> list[Pool]:
+    def for_a_capture(self, needs_two: bool) -> list[Pool]:
         self.budget.make_room(0, 0, None)  # This sets the default limit.
-        early = [Pool.of(self._pool.early_handle)] if has_early_parts else []
+        early = [Pool.of(self._pool.early_handle)] if needs_two else []
         return [Pool.of(self._pool.handle), *early]
 
     def add(self, graph: StepGraph, owner: StepGraphs) -> None:

@@ -62,9 +62,9 @@ class StepRunner:
         options: Mapping[str, Any],
         pool: StepPool,
         name: str | None = None,
-        early_parts: int = 0,
+        **previews: Any,
     ) -> None:
-        """`options` are the keywords of `graph_step`."""
+        """`options` are the keywords of `graph_step`, and `previews` those of `CaptureSettings`."""
         self._function, self._parameters = function, Parameters(function)
         self.name = name or getattr(function, "__name__", type(function).__name__)
         self.reporter = Reporter(Policy.chosen(options["on_fallback"]), FOR_STEPS)
@@ -72,7 +72,7 @@ class StepRunner:
         branching = Branching.chosen(options.get("branches"), self.reporter, self.name)
         self._watches: dict[Any, OptimizerWatch] = {}
         keeps_graph = bool(options.get("keep_graph"))
-        self._settings = CaptureSettings(self._watches, branching, keeps_graph, early_parts)
+        self._settings = CaptureSettings(self._watches, branching, keeps_graph, **previews)
         #: The graph that has replayed last.
         self.latest: StepGraph | None = None
         self.graphs = StepGraphs(pool)
@@ -306,14 +306,14 @@ class StepRunner:
         if reasons := list(self._of_optimizers(survey)):
             self._give_up(kind, call, reasons, survey)
             return self._fall_back(reasons[0], call)
-        pools, failure = graphs.pool.for_a_capture(bool(self._settings.early_parts)), None
+        capture = StepCapture(survey, self._settings, graphs.pool.for_a_capture, graphs.gradients)
+        pools, failure = capture.pools, None
         try:
-            graph = StepCapture(survey, self._settings, pools, graphs.gradients).run(
-                self._function, call
-            )
+            graph = capture.run(self._function, call)
         except Exception as error:
             logger.debug("The capture of %s failed.", self.name, exc_info=True)
             failure, is_settled = _failure(error), not isinstance(error, CaptureAgain)
+        del capture
         graphs.budget.capture_seconds += (seconds := time.perf_counter() - start)
         if failure is not None:
             for pool in pools:

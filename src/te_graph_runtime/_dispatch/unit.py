@@ -108,7 +108,8 @@ class Tree(Protocol):
         """Make a unit of every module inside this one."""
 
     def prune_inside(self, module: nn.Module) -> None:
-        """Take out the unused units that are deeper inside this module than its parts."""
+        """Take out the unused units that are deeper inside this module than its parts,
+        unless a step's tape may need them."""
 
     def free_inside(self, module: nn.Module) -> None:
         """Free the graphs inside this module that its own have made needless."""

@@ -93,7 +93,7 @@ class UnitTree:
             self.attach_inside(part)
 
     def prune_inside(self, module: nn.Module) -> None:
-        kept = {module, *_parts(module)}
+        kept = {*module.modules()} if self.is_of_a_step else {module, *_parts(module)}
         for inner in (each for each in module.modules() if each not in kept):
             if (unit := self._units.get(inner)) and not unit.learner.calls:
                 self._units.pop(inner).reset()

@@ -117,8 +117,7 @@ class DirectGradients(HookWatch):
         super().__init__(parameters)
         self._packed = packed
         self._attributes = [vars(parameter) for parameter in parameters if fills_main_grad]
-        self._is_told, self._has_main_grads = dict_versions.watch(self._attributes), False
-        self._epoch: object = None
+        self._watch, self._has_main_grads = dict_versions.DictWatch(self._attributes), False
         self._static = packed.split(packed.chunks)
         self._lent = _Views(packed, packed.chunks) if lends else None
         size = sum(chunk.nbytes for chunk in packed.chunks)
@@ -139,11 +138,8 @@ class DirectGradients(HookWatch):
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
         current = [*map(_grad_of, self._parameters)]
         was_added_to, self._was_added_to = self._was_added_to, True
-        if self._attributes:
-            epoch = dict_versions.epoch() if self._is_told else None
-            if epoch is None or epoch is not self._epoch:
-                self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
-                self._epoch = epoch
+        if self._attributes and self._watch.changed():
+            self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
         if not all(map(_requires_grad, self._parameters)):  # Frozen since the forward.
             unused = {*unused, *(id(p) for p in self._parameters if not p.requires_grad)}
         if unused or self._has_main_grads:

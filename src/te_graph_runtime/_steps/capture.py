@@ -44,6 +44,8 @@ class CaptureSettings:
     keep_graph: bool
     #: How many parts end before the last. See Note [Previews].
     early_parts: int = 0
+    #: Whether the program clears the gradients only after one of those.
+    clears_late: bool = False
 
 
 class StepCapture:
@@ -53,11 +55,13 @@ class StepCapture:
         self,
         survey: StepSurvey,
         settings: CaptureSettings,
-        pools: Sequence[Pool],
+        pools: Callable[[bool], Sequence[Pool]],
         shared: SharedGradients,
     ) -> None:
-        """The first of the `pools` is for the last part, and the other for the early ones."""
-        self._survey, self._settings, self._pools, self._shared = survey, settings, pools, shared
+        """`pools` gives one for the last part, and if asked another for the early ones."""
+        self._survey, self._settings, self._shared = survey, settings, shared
+        finds_gradients = settings.clears_late or any(t.grad is not None for t in survey.leaves)
+        self.pools = pools(bool(settings.early_parts) and finds_gradients)
         self._part, self._parts = contextlib.ExitStack(), list[CapturedGraph]()
         self._logs: list[StorageLog] = []
         self._errors: list[Exception] = []
@@ -69,7 +73,7 @@ class StepCapture:
         self._can_log = modes.TransparentMode.KEEPS_COMPILED_CODE or not survey.behaviour.compiled
 
     def run(self, function: Callable[..., Any], call: StepCall) -> StepGraph:
-        survey = self._survey
+        survey, self._is_borrowed = self._survey, self._survey.key != call.key
         tensors = *survey.tensors.values(), *survey.leaves, *call.tensors
         device = next((t.device.index for t in tensors if t.device.type == cuda.TYPE), None)
         self._trace = trace = PythonTrace({}, survey.behaviour.reads, rigour=Rigour.CAPTURED)
@@ -112,7 +116,7 @@ class StepCapture:
                 torch.cuda.synchronize()
         if behaviour.obstacle is not None:
             raise Refusal(behaviour.obstacle)
-        if survey.key != call.key:  # The survey speaks only for the path that it has seen.
+        if self._is_borrowed:  # The survey speaks only for the path that it has seen.
             known = filter(None, (survey.behaviour, survey.captured))
             if static_call.has_changed() or not any(map(behaviour.takes_the_path_of, known)):
                 raise Refusal(OTHER_PATH)
@@ -135,7 +139,7 @@ class StepCapture:
         survey = self._survey
         self._device = torch.cuda.current_device()
         self._stream = cuda.shared_stream(self._device)
-        if survey.key == call.key:
+        if not self._is_borrowed:
             cuda.release_cached_memory()  # The pool cannot use what eager steps left in the cache.
         cuda.reserve_blas_workspaces(self._stream)
         self._inputs = StaticInputs(call)
@@ -179,20 +183,23 @@ class StepCapture:
                 self._part.close()
                 self._part.enter_context(self._capturing())
             with modes.untraced():
-                alias = memory.static_alias(tensor, True, self._pools[-1].reservation)
+                alias = memory.static_alias(tensor, True, self.pools[-1].reservation)
             self._shown.append((len(self._parts) - 1, alias))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[None]:
         """Capture one part."""
         settings, stream = self._settings, self._stream
-        pool, branching = self._pools[len(self._parts) < settings.early_parts], settings.branching
+        pool = self.pools[-1 if len(self._parts) < settings.early_parts else 0]
+        branching = settings.branching
         keeps_graph = settings.keep_graph or branching.is_on or bool(self._updates)
         generators = [*self._generators, *self._rng.spares]
         graph = cuda.new_graph(keeps_graph, len(generators))
         with torch.cuda.stream(stream):
             index = pool.add(graph, stream.cuda_stream)
-        brancher = Brancher(graph, branching, is_compiled=bool(self._survey.behaviour.compiled))
+        brancher = Brancher(
+            graph, branching, bool(self._survey.behaviour.compiled), self._is_borrowed
+        )
         details = pool, index, self._device, brancher, settings.keep_graph
         self._parts.append(CapturedGraph(graph, brancher.launcher, *details))
         capture = cuda.capturing(graph, pool.handle, stream, "thread_local", generators)
@@ -209,7 +216,7 @@ class StepCapture:
 
     def _finish(self, call: StepCall, result: Any) -> StepGraph:
         survey, logs = self._survey, self._logs
-        owner = [pool.reservation for pool in self._pools]
+        owner = [pool.reservation for pool in self.pools]
         made = set[int]().union(*(log.made for log in logs))
         used = {each for log in logs for each in log.used if storages.number(each) not in made}
 
@@ -254,7 +261,7 @@ class StepCapture:
             versioned=tuple(filter(has_a_new_version, tensors.values())),
             state=state and {s for s in state if s.device.type == cuda.TYPE and s.nbytes()},
             check_libraries=library_memory.guard(libraries, self._device),
-            first_audit=first_audit(may_escape, survey.key != call.key),
+            first_audit=first_audit(may_escape, self._is_borrowed),
             used=used,
             kept=[log.pinned for log in logs],
         )

@@ -218,6 +218,10 @@ class StepGradients:
         leaves = (*self._fixed, *(leaf for leaf, _ in self._moved)) if shared else ()
         return any(_grad_of(leaf).untyped_storage() in shared for leaf in leaves)
 
+    def recall(self) -> None:
+        """Save from the pool the gradients that anything still refers to."""
+        self._shared.recall()
+
     def prepare(self) -> None:
         """Make ``.grad`` what the graph reads, and save from it all that it would overwrite."""
         aliases = self._home.aliases
@@ -234,7 +238,7 @@ class StepGradients:
                 elif self._writes_home:
                     self._visitors.append((leaf.grad, at))
         any(map(setattr, self._dropped, _GRADS, _NONES))
-        self._shared.recall()
+        self.recall()
 
     def publish(self) -> None:
         """Leave ``.grad`` as the step does."""

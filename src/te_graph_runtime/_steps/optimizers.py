@@ -152,8 +152,12 @@ class CapturedUpdate:
             for cohort in self._cohorts:
                 cohort.bind(graph)
 
-    def mismatch(self) -> Mismatch | None:
-        if self._guard.mismatch() is not None:
+    def has_its_state(self) -> bool:
+        return self._guard.mismatch() is None
+
+    def mismatch(self, has_the_same_tensors: bool = False) -> Mismatch | None:
+        """The argument refers to the last call of `has_its_state`, which must have said so."""
+        if self._guard.mismatch(has_the_same_tensors) is not None:
             return _STATE
         if all(map(Cohort.plan, self._cohorts)):
             return None

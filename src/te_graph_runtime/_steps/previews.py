@@ -11,8 +11,8 @@ asked for::
     last part    backward, clipping, update
 
 Nothing commits the caller to going on. The early parts change only generators and a little state,
-which it puts back if it takes another path, and then it starts again from the top. They lie in a
-pool of their own, so that they leave the last step's gradients alone.
+which it puts back if it takes another path, and then it starts again from the top. If the last
+step's gradients are still in use when they run, they lie in a pool of their own.
 """
 
 from __future__ import annotations

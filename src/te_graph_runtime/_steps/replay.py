@@ -59,7 +59,7 @@ class StepGraph:
     kept: Any
     first_audit: int
     count: int = 0
-    is_in_flight = is_freed = False
+    is_in_flight = is_freed = _has_checked_ahead = False
 
     def __post_init__(self) -> None:
         self._lasting, self._registered = self.survey.storages, -1
@@ -85,8 +85,11 @@ class StepGraph:
         if has_new_hooks and self.survey.runs_a_backward:
             if blockers.has_hooked_accumulators(self.survey.leaves):
                 return blockers.HOOKED_ACCUMULATOR
+        is_checked = is_under_way and self._has_checked_ahead
         for update in self.updates:
-            if mismatch := (has_new_hooks and update.hooks_mismatch()) or update.mismatch():
+            if mismatch := (has_new_hooks and update.hooks_mismatch()) or update.mismatch(
+                is_checked
+            ):
                 return mismatch
         self._registered = registered
         return self._layout and self._layout.mismatch(given)  # type: ignore[return-value]
@@ -117,10 +120,16 @@ class StepGraph:
     def preview(self, given: Sequence[Tensor], loaded: int, reads: range) -> Tensor:
         """Launch the parts that lead to these previews, and return the tensor of the last. So many
         of the tensors have been `loaded` before."""
+        if len(self._pools) == 1:
+            self.gradients.recall()
         self._load(given, loaded)
         end, tensor = self.shown[reads[-1]]
         for part in self.parts[self.shown[reads[0] - 1][0] if reads[0] else 0 : end]:
             part.launch()
+        # The host is about to wait, and then the GPU for the host. Whatever changes a tensor's
+        # layout from here on ends the preview.
+        is_the_last = reads[-1] == len(self.shown) - 1
+        self._has_checked_ahead = is_the_last and all(u.has_its_state() for u in self.updates)
         return tensor
 
     def prepare(self, given: Sequence[Tensor], loaded: int = 0) -> None:

@@ -53,11 +53,18 @@ class Account:
     """The present run's `tally`, and notes on the program's lines."""
 
     def __init__(self) -> None:
-        self.runs, self.tally = 0, Tally()
+        self.runs, self.tally, self._last_without_news = 0, Tally(), 0
         #: By its kind, its words and its line, the last run in which each note held.
         self.notes: dict[tuple[Kind, str, str], int] = {}
 
+    @property
+    def is_out_of_step(self) -> bool:
+        """Whether a new call has ended a segment at a place where later runs will go on."""
+        return self.tally.has_news and self.runs - self._last_without_news <= FIRST_RUNS
+
     def begin_run(self) -> None:
+        if not self.tally.has_news:
+            self._last_without_news = self.runs
         if self.tally.has_news and self.runs <= FIRST_RUNS:  # Each new call has ended a segment.
             self.notes.clear()
         self.runs, self.tally = self.runs + 1, Tally()

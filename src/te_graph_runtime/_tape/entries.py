@@ -113,6 +113,8 @@ class Entry:
     #: For a read: its `Stage`, and what its launcher expects to follow.
     stage: Any = None
     forecast: Any = None
+    #: For a read: whether gradients have been cleared between it and the end of a segment.
+    precedes_a_clearing = False
 
     def __init__(self, parent: Entry | None = None) -> None:
         self.parent = parent
@@ -141,6 +143,9 @@ class Entry:
         #: Where the program makes the call, in words and as for a fork.
         self.line = ""
         self.mark: Hashable = None
+        #: Those of the call's tensors, and the forks of all paths that began with the same shapes.
+        self.shapes: Hashable = None
+        self.forks: list[Hashable] = parent.forks if parent and parent.depth else []
         #: The count of hooks at which the path's parameters were last seen to have none.
         self.hooks_registered = -1
 

@@ -42,6 +42,9 @@ class Pending:
         self.leaves: dict[int, Tensor] = {}
         #: By the number of an external, the leaf whose gradient it is.
         self.gradients: dict[int, Tensor] = {}
+        self.last_read: Entry | None = None
+        #: What the reads on the path that only test a tensor have given.
+        self.answers: dict[Entry, bool] = {}
         #: The refs whose placeholders the running launch will fill.
         self.unfilled: Sequence[Ref] = ()
 
@@ -55,7 +58,11 @@ class Pending:
 
     def clear(self) -> None:
         self.entry, self.refs, self.externals, self.handed = self._nowhere, {}, [], []
-        self.gradients = {}
+        self.gradients, self.answers, self.last_read = {}, {}, None
+
+    def note_cleared_gradients(self) -> None:
+        if self.last_read is not None:
+            self.last_read.precedes_a_clearing = True
 
     def key_of(
         self, function: Any, context: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None

@@ -67,6 +67,7 @@ class Program:
         #: The last call that has failed under a capture.
         self.culprit: Entry | None = None
         #: For whoever launches it.
+        self.launches = 0
         self.owner: Any = None
         self.plan: Any = None
 

@@ -26,7 +26,7 @@ from .undo import Stage
 
 #: Beyond this many entries or signatures, the tape starts anew.
 MOST_ENTRIES = 200_000
-#: The segments may fork this often. With more forks, each becomes a cut.
+#: The segments with one set of shapes may fork this often. With more forks, each becomes a cut.
 MOST_FORKS = 2
 _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
 _UNDER_A_WATCHER = Signature("something around it must see each operator", 1)
@@ -74,7 +74,7 @@ class Recorder:
         self.pending = Pending()
         #: None after anything that may have changed it.
         self.context: Context | None = None
-        #: How often it has launched, read a value, and met code that is not torch's.
+        #: How often it has launched or read more than a truth, read at all, and met foreign code.
         self.cuts = self.reads = self.foreign = 0
         self.is_launching = False
         #: Whether the rest of this run is eager, as it is there for tracing modules.
@@ -93,9 +93,9 @@ class Recorder:
         self._root, self.novelty = Entry(), None
         self._signatures: dict[Hashable, Signature] = {}
         self._numbers, self._size = numbers.Numbers(), 0
-        #: The calls at which segments have forked, and the number of those forks.
+        #: The calls at which segments have forked, and whether there are too many paths.
         self._marks: set[Hashable] = set()
-        self._forks = 0
+        self._has_many_paths = False
 
     def begin_run(self) -> None:
         self.context = self.novelty = None
@@ -177,15 +177,27 @@ class Recorder:
             return function(*args, **kwargs)
         if (entry := here.children.get(key := (_READ, ref)) or self._new_read(key, ref)) is None:
             return self.at_once(function, args, kwargs, _READ)
-        pending.entry, self.cuts, self.reads = entry, self.cuts + 1, self.reads + 1
-        self._account.note(Kind.CUT, f"`{_name_of(function)}`, as {_READ.obstacle}", entry.line)
-        self.is_launching = True
+        pending.entry, self.reads = entry, self.reads + 1
+        if function is Tensor.__bool__ and tensor.numel() == 1:
+            return self.answer_to(entry, pending.wanted)
+        self.cuts += 1
+        return function(self._preview(entry, function, pending.wanted), *args[1:], **kwargs)
+
+    def answer_to(self, read: Entry, wanted: Callable[[], Sequence[Ref]]) -> bool:
+        """Return the truth of the tensor that is read. `wanted` is as for the launcher."""
+        answers = self.pending.answers
+        if read not in answers:
+            answers[read] = bool(self._preview(read, Tensor.__bool__, wanted))
+        return answers[read]
+
+    def _preview(self, read: Entry, function: Any, wanted: Callable[[], Sequence[Ref]]) -> Tensor:
+        self._account.note(Kind.CUT, f"`{_name_of(function)}`, as {_READ.obstacle}", read.line)
+        self.is_launching, self.pending.last_read = True, read
         try:
             with self._gate.aside:
-                shown = self._launcher.preview(entry, pending.externals, pending.wanted)
+                return self._launcher.preview(read, self.pending.externals, wanted)
         finally:
             self.is_launching = False
-        return function(shown, *args[1:], **kwargs)
 
     def _new_read(self, key: Hashable, ref: Ref) -> Entry | None:
         pending, here = self.pending, self.pending.entry
@@ -334,12 +346,17 @@ class Recorder:
             account.tally.waiting += signature.kernels
             account.tally.has_news = True
             return self.at_once(function, args, kwargs, signature)
-        if self._is_at_a_fork(mark := _mark_of(call, tensors)):
+        mark, results = _mark_of(call, tensors), filter(None, signature.results)
+        shapes = *(each.shape for each in tensors), *(each.form.shape for each in results)
+        others = [each for each in here.children.values() if not each.is_a_read]
+        has_new_shapes = others and all(e.mark == mark and e.shapes != shapes for e in others)
+        if here.depth and not has_new_shapes and self._is_at_a_fork(mark, others):
             here.cut()
             pending.take_back()
             return self.call(function, args, kwargs, effect)
         entry = here.add(key, call, signature, pending.externals, promoted or {})
-        entry.mark, entry.line = mark, known_code.present_line()
+        entry.mark, entry.shapes, entry.line = mark, shapes, known_code.present_line()
+        entry.forks = [] if has_new_shapes else entry.forks
         self._size += 1
         return pending.advance(entry)
 
@@ -375,16 +392,16 @@ class Recorder:
         place = entry if call.function is torch.autograd.grad else self._root
         return place, call.function, call.context, given
 
-    def _is_at_a_fork(self, mark: Hashable) -> bool:
+    def _is_at_a_fork(self, mark: Hashable, others: Sequence[Entry]) -> bool:
         """A few paths get graphs of their own. Where there are many, as with LayerDrop, the pieces
         between their forks do."""
-        here = self.pending.entry
-        if not here.depth:
+        if self._account.is_out_of_step:
             return False
-        if others := [each.mark for each in here.children.values() if not each.is_a_read]:
-            self._forks += 1
-            self._marks.update((mark, *others))
-        return self._forks > MOST_FORKS and mark in self._marks
+        if others:
+            (forks := self.pending.entry.forks).append(mark)
+            self._has_many_paths |= len(forks) > MOST_FORKS
+            self._marks.update((mark, *(each.mark for each in others)))
+        return self._has_many_paths and mark in self._marks
 
 
 def _token(value: Any, forms: Mapping[Ref, Hashable]) -> Hashable:

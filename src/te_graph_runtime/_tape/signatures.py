@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ class Signature:
     #: Whether a wait may have been a library's set-up, so that it deserves another look.
     is_doubtful: bool = False
 
-    @property
+    @functools.cached_property
     def is_differentiable(self) -> bool:
         made = (each for each in self.results if each and not each.is_source)
         return bool(self.rebased) or any(not each.form.is_leaf for each in made)

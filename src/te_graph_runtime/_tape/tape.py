@@ -268,6 +268,7 @@ class Tape(TorchFunctionMode):
         if self._pending.uses_gradients or any(map(self._pending.is_a_placeholder, args)):
             self.account.note(Kind.CUT, "it sets a gradient")
             self.recorder.cut()
+        self._pending.note_cleared_gradients()
         return func(*args)
 
     def _subscript(self, func: Any, args: Any, kwargs: Kwargs) -> Any:

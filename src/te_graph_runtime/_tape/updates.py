@@ -76,6 +76,7 @@ class Updates:
         with self._gate.inside:
             if self._recorder.pending.uses_gradients:
                 self._recorder.cut()
+            self._recorder.pending.note_cleared_gradients()
             for group in optimizer.param_groups:
                 any(map(setattr, group["params"], _GRADS, _NONES))
         return None

@@ -1,7 +1,7 @@
 """The check on every call that all that a forward has read is still as it was. See Note [Reads].
 
 In a training step, each object that the check touches is a cache miss. So it compares only
-identities, and those in dicts that seldom change only when some dict has changed. It makes the
+identities, and those in dicts that seldom change only when one of those has. It makes the
 reads again one by one when such a comparison fails.
 """
 
@@ -11,7 +11,7 @@ import contextlib
 import functools
 import operator
 import reprlib
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import CellType
 from typing import Any
@@ -31,6 +31,8 @@ from .tensor_guard import TensorGuard
 HookTables = Callable[[], Iterable[tuple[str, Mapping[int, Any]]]]
 _requires_grad = operator.attrgetter("requires_grad")
 _call = getattr(operator, "call", operator.methodcaller("__call__"))
+#: A dict that has changed this often is compared on every call, so that the others need not be.
+BUSY = 4
 _PLAIN_DICTS, _PLAIN_LISTS = (dict, OrderedDict), (list, deque)
 
 
@@ -66,7 +68,10 @@ class Guard:
         self._restless: set[Source] = set()
         self._quiet_holds: Callable[[], bool] = bool
         self._other_checks: list[Callable[[], bool]] = [bool]
-        self._is_told, self._epoch, self._empty = False, None, tuple[Any, ...]()
+        self._all_checks = self._other_checks
+        self._watch, self._is_in_doubt = dict_versions.DictWatch(()), True
+        #: By the id of a table that was taken for quiet, how often it has changed to no effect.
+        self._changes: Counter[int] = Counter()
         self._trainable = [s.value for s, guard in self.tensors.items() if guard.is_trainable]
         #: If False, `has_frozen` would say so too whenever `mismatch` has just found nothing.
         self.may_have_frozen = True
@@ -77,14 +82,12 @@ class Guard:
         values = (source.value for source in self.reads.sources.values())
         return memory.storages_of(each for each in values if isinstance(each, Tensor))
 
-    def mismatch(self) -> Mismatch | None:
-        epoch = dict_versions.epoch() if self._is_told else None
-        if epoch is None or epoch is not self._epoch or (self._empty and any(self._empty)):
-            holds = self._quiet_holds()
-            self._epoch = epoch if holds else None  # type: ignore[assignment]
-        else:
-            holds = True
-        if not (holds and all(map(_call, self._other_checks))):
+    def mismatch(self, has_the_same_tensors: bool = False) -> Mismatch | None:
+        """The caller may know that no tensor has got another layout since the last check."""
+        if (changed := self._watch.changed()) or self._is_in_doubt:
+            self._note_changes(changed)
+        checks = self._other_checks if has_the_same_tensors else self._all_checks
+        if self._is_in_doubt or not all(map(_call, checks)):
             if mismatch := self.changed(adopts=True):
                 return mismatch
             self._index()
@@ -162,6 +165,13 @@ class Guard:
                     hooks.update(known)  # type: ignore[attr-defined]
             yield
 
+    def _note_changes(self, tables: Sequence[Any]) -> None:
+        was_in_doubt, self._is_in_doubt = self._is_in_doubt, not self._quiet_holds()
+        if self._watch.works and not (was_in_doubt or self._is_in_doubt):
+            self._changes.update(map(id, tables))
+            if any(self._changes[id(each)] == BUSY for each in tables):
+                self._is_in_doubt = True  # That leads to a new index.
+
     def _fits(self, target: Source, value: Any) -> bool:
         if (guard := self.tensors.get(target)) is not None:
             return guard.difference(value) is None
@@ -197,13 +207,13 @@ class Guard:
         for read in self.reads:
             is_stable = read.owner not in restless and read.target not in restless
             is_quiet = read.owner.is_quiet and isinstance(read.owner.value, dict)
+            is_quiet = is_quiet and self._changes[id(read.owner.value)] < BUSY
             if not (is_stable and (quiet if is_quiet else busy).add(read)):
                 again.append(read)
         for _, table, known in self._hooks:
             quiet.entries += [(table, number, table[number]) for number in known]
-        tables = quiet.tables()
-        self._is_told, self._epoch = dict_versions.watch(tables), None
-        self._empty = tuple(table for table in tables if not len(table))
+        self._watch, self._is_in_doubt = dict_versions.DictWatch(quiet.tables()), False
+        self._watch.changed()
         quick = {s: g for s, g in self.tensors.items() if g.is_quick and s not in restless}
         slow = [(s, g) for s, g in self.tensors.items() if s not in quick]
         loose = [guard for guard in self.loose if not guard.is_quick]
@@ -234,7 +244,8 @@ class Guard:
 
         self._quiet_holds = quiet.hold
         self._other_checks = [rest_holds] if again or slow or loose else []
-        self._other_checks += (*busy.checks(), *checks)
+        self._other_checks += busy.checks()
+        self._all_checks = [*self._other_checks, *checks]
 
 
 class _Identities:
