@@ -130,3 +130,21 @@ def test_what_is_not_understood_is_a_barrier(kind):
         return program(wrap, middle), total.clone()
 
     assert branches_of(compared(with_middle, tolerance=0, branches=3)) == {3}
+
+
+@pytest.mark.gpu
+def test_further_shapes_get_branches_once_they_have_come_often(monkeypatch):
+    monkeypatch.setattr("te_graph_runtime._dispatch.step_runner.RIPE", 12)
+    asked = []
+
+    def varied(wrap):
+        optimizer = optim.Adam((model := Towers()).parameters(), fused=True)
+        graphed, history = wrap(plain_step(model, optimizer)), []
+        for rows, count in ((4, 8), (6, 10), (6, 30)):
+            history += [graphed(randn(rows, WIDTH)) for _ in range(count)]
+            graphs = graphed._runner.graphs if hasattr(graphed, "stats") else ()
+            asked.append([graph.parts[0].brancher.was_asked for graph in graphs])
+        return history, state_of(model, optimizer)
+
+    compared(varied)
+    assert asked[-2:] == [[True, False], [True, True]]

@@ -10,6 +10,7 @@ from torch.nn.utils import prune
 from te_graph_runtime._compat import dict_versions
 from te_graph_runtime._tracing.guard import _Identities as Tables
 from tests.support import DEVICE, Block, both, falls_back, linear, pair, step
+from tests.training import Layer
 
 
 @pytest.fixture(autouse=True, params=["told", "polling"])
@@ -122,3 +123,14 @@ def test_training_reads_no_table_where_python_reports_changes(monkeypatch, reque
     if sys.version_info[:2] == (3, 12) and "told" in request.node.name:
         assert dict_versions.WORKS
     assert len(reads) == (3 if dict_versions.WORKS else 6)  # Globals and closures are always read.
+
+
+def test_a_table_that_keeps_changing_stays_guarded():
+    models = pair(Layer(0.0))
+    for count in range(12):
+        for model in models:
+            model.unread = count
+        both(models, step)
+    for model in models:
+        model.scale = 2.0
+    falls_back(models, "attribute", "scale")

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import itertools
 import pickle
 import weakref
 
@@ -299,3 +300,37 @@ def test_an_earlier_optimizer_is_freed(kept, tmp_path):
         del trainer
     gc.collect(), gc.collect()
     assert reference() is None and model.training
+
+
+def test_masks_that_are_sometimes_full_leave_the_step_whole(tmp_path):
+    def make():
+        sizes = itertools.cycle(itertools.product((7, 8, 9), (0, 0, 1)))
+
+        def by_turns(batch):
+            length, is_full = next(sizes)
+            batch = collate([{"input_ids": each["input_ids"][:length]} for each in batch])
+            batch["attention_mask"][0, -1] = is_full
+            return batch
+
+        trainer = trainer_for(tmp_path, "llama", data=documents(64, 9, 9), max_steps=64)
+        trainer.data_collator = by_turns
+        return trainer
+
+    assert "needs a graph of its own" not in str(compared(make, least=16))
+
+
+def test_sentence_transformers(tmp_path):
+    library, datasets = map(pytest.importorskip, ("sentence_transformers", "datasets"))
+    transformer_models.save_with_a_tokenizer(transformer_models.bert()[0].bert, tmp_path)
+    pairs = {"anchor": ["def self", "return self def"], "positive": ["self", "def def return"]}
+    rows = datasets.Dataset.from_dict({name: texts * 24 for name, texts in pairs.items()})
+
+    def make():
+        model = library.SentenceTransformer(str(tmp_path), device=DEVICE)
+        options = arguments_for(
+            tmp_path, library.SentenceTransformerTrainingArguments, max_steps=20
+        )
+        loss = library.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
+        return library.SentenceTransformerTrainer(model, options, rows, loss=loss)
+
+    compared(make)

@@ -60,14 +60,14 @@ class Walks:
         return iter(self._answers[key])
 
     def _is_in_that_mode(self) -> bool:
-        if "mode" not in self._inner and {*map(_mode_of, self._modules[1:])} <= {self._mode}:
-            self._inner.add("mode")
-        return "mode" in self._inner and self._model.training is self._mode
+        modules = self._modules[: self._owners if "mode" in self._inner else None]
+        self._inner.update(["mode"] * (is_in_it := {*map(_mode_of, modules)} == {self._mode}))
+        return is_in_it
 
     def _are_plain(self, *names: str) -> bool:
         """Say whether no module has methods of the program's own under these names."""
         for name in names:
-            tables = self._tables[: 1 if name in self._inner else None]
+            tables = self._tables[: self._owners if name in self._inner else None]
             patches = filter(None, map(operator.methodcaller("get", name), tables))
             if not all(isinstance(p, GraphedForward) and p.replaced is MISSING for p in patches):
                 return False
@@ -75,7 +75,10 @@ class Walks:
         return all(trainers.is_plain(getattr(k, name)) for k in self._classes for name in names)
 
     def _look(self) -> None:
-        self._modules = [module for _, module in nn.Module.named_modules(self._model)]
+        modules = [module for _, module in nn.Module.named_modules(self._model)]
+        owners = [self._model, *filter(trainers.counts_parameters, modules[1:])]
+        #: The first so many of the modules may get stand-ins.
+        self._modules, self._owners = [*dict.fromkeys((*owners, *modules))], len(owners)
         self._tables, self._classes = list(map(vars, self._modules)), {*map(type, self._modules)}
         self._names, self._parts = self._contents()
         self._parameters = [each for each in self._parts if isinstance(each, Tensor)]
@@ -84,20 +87,22 @@ class Walks:
         self._watch_anew()
 
     def _watch_anew(self) -> None:
-        """The model's own attributes change with each stand-in, so they are left out."""
-        self._own = torch_private.parts_of(self._tables[0])
-        registries = _chain(map(torch_private.parts_of, self._tables))
-        self._watch = DictWatch([*self._tables[1:], *registries])
+        """The owners' attributes change with each stand-in, so those are left out."""
+        self._own = self._registries(self._owners)
+        self._watch = DictWatch([*self._tables[self._owners :], *self._registries()])
         self._watch.changed()
-        #: What is known to be in order inside the model: the mode, and methods by their names.
+        #: What is known to be in order in the other modules: the mode, and methods by their names.
         self._inner: set[str] = set()
 
+    def _registries(self, modules: int | None = None) -> list[Any]:
+        return [*_chain(map(torch_private.parts_of, self._tables[:modules]))]
+
     def _contents(self) -> tuple[list[str], list[Any]]:
-        registries = [*filter(None, _chain(map(torch_private.parts_of, self._tables)))]
+        registries = [*filter(None, self._registries())]
         return [*_chain(registries)], [*_chain(each.values() for each in registries)]
 
     def _refresh(self) -> None:
-        own = torch_private.parts_of(self._tables[0])
+        own = self._registries(self._owners)
         if self._watch.changed() or any(map(operator.is_not, own, self._own)):
             names, parts = self._contents()
             if names != self._names or not all(map(operator.is_, parts, self._parts)):

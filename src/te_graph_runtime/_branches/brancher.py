@@ -7,7 +7,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,9 +25,6 @@ from .trial import TIMED_LAUNCHES, Trial
 #: With ``"auto"``: the numbers of branches that are tried, the part of the time that they must
 #: save, and the launch at which they are tried, so that a rare graph does not pay for a trial.
 AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.005, 16
-#: A run may have many graphs for further shapes. Each of those waits until its launches have taken
-#: about as long as a trial.
-LATE_LAUNCH = 128
 #: The allocator would give a tensor's memory to the very next one, which would then have to wait
 #: for all its readers. So a capture holds on to the memory that was used last: this many bytes in
 #: one pool, and in all pools of a handle.
@@ -79,6 +76,13 @@ class Branching:
     def is_on(self) -> bool:
         return self.branches != 1
 
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.branches, str)
+
+    def none(self) -> Branching:
+        return replace(self, branches=1)
+
 
 class Brancher:
     """Takes the place of a graph's launch until its trial is over. See Note [Branches]."""
@@ -93,9 +97,9 @@ class Brancher:
         """If `branching` is on, the graph must keep its nodes."""
         self._graph, self._branching, branches = graph, branching, branching.branches
         self.launch_serially = torch_private.launcher(graph)
-        self._is_auto = isinstance(branches, str)
+        self._is_auto = branching.is_auto
         self._streams = AUTO_STREAMS if isinstance(branches, str) else (branches,)
-        self._launches_left = (LATE_LAUNCH if is_borrowed else AUTO_LAUNCH) if self._is_auto else 1
+        self._launches_left = AUTO_LAUNCH if self._is_auto else 1
         self._device = torch.cuda.current_device()
         self.outcome = Outcome(reason="its trial is still to come")
         #: While a trial is held on real launches, each `next` makes one.

@@ -25,7 +25,7 @@ _REMEDIES = {
     Cause.GRAD_MODE: "To graph both grad modes, use graph_layers with a run in each",
     Cause.NO_GRAPH: "Capture it in the mode in which it runs",
     Cause.SETUP: "Give its state a tensor of the full size before the first call",
-    Cause.NO_CUDA: 'Move it to a CUDA device, or pass on_fallback="silent"',
+    Cause.NO_CUDA: "Move it to a CUDA device",
     Cause.HOST_RANDOM: "Draw them on the GPU, or outside the module",
     Cause.TE_IMPORT: "Repair or uninstall Transformer Engine",
     Cause.ALLOCATOR: "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",

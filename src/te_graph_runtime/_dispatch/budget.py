@@ -107,6 +107,8 @@ class MemoryBudget:
         self._pools: list[weakref.ref[BudgetedPool]] = []  # type: ignore[type-arg]
         #: The calls of the handle so far, and the time that its captures have taken.
         self.calls, self.capture_seconds = 0, 0.0
+        #: Whether even the handle's first graphs are likely to be some among many.
+        self.expects_many_shapes = False
 
     @property
     def pools(self) -> list[BudgetedPool]:  # type: ignore[type-arg]

@@ -109,8 +109,7 @@ class SegmentGraphs:
         self, read: Entry, externals: Sequence[Tensor], wanted: Callable[[], Sequence[Ref]]
     ) -> Tensor:
         if (preview := self._preview) is None or not preview.can_reach(read, externals):
-            if preview is not None:
-                preview.undo()
+            self.undo_previews()
             preview = Preview(read.forecast and read.forecast.next())
             self._preview = preview = (
                 preview if preview.can_reach(read, externals) else Preview(None)
@@ -119,6 +118,11 @@ class SegmentGraphs:
             return preview.value_at(read, externals, wanted)
         run = functools.partial(preview.value_at, read, externals, wanted)
         return self.run_eagerly(run, id(read))  # type: ignore[no-any-return]
+
+    def undo_previews(self) -> None:
+        if (preview := self._preview) is not None:
+            self._preview = None
+            preview.undo()
 
     def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
         return memory_pressure.run_eagerly(run, lambda: (id(self), kind), bool)

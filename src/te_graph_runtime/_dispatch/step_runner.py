@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import operator
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -42,6 +43,9 @@ from .step_graphs import FINAL, StepGraphs, StepPool
 LOOKOUT = 32
 #: A kind of call is given up if this many of its surveys were outdated before a capture.
 MOST_SURVEYS = 4
+#: A run may have many shapes, and a capture that prepares for branches takes long. So further
+#: shapes get them once their launches have lost about as much time.
+RIPE = 512
 _OF_PYTHON = Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.MODE, Cause.HOOK
 _NEW_OPTIMIZER = Mismatch(Cause.OPTIMIZER, "it has a new optimizer in each call")
 _OUTDATED = Mismatch(Cause.ATTRIBUTE, "what it uses has changed again by each next call")
@@ -86,6 +90,8 @@ class StepRunner:
         self._long: Sequence[Any] = ()
         self._news_in_a_row = 0
         self._retirements: Counter[Hashable] = Counter()
+        #: The keys of the calls that have waited for their branches.
+        self._ripe: set[Hashable] = set()
         memory_pressure.register(self)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -102,6 +108,10 @@ class StepRunner:
         try:
             self.learner.calls += 1
             found = self.graphs.select(call)
+            if type(found) is StepGraph and found.count == found.ripe_at:
+                self._ripe.add(call.key)
+                self.graphs.free(functools.partial(operator.is_, found))
+                found = self.latest = None
             if type(found) is StepGraph:
                 result = self._serve(found, call)
             else:
@@ -118,6 +128,7 @@ class StepRunner:
         have been `loaded`, for so many previews."""
         if (
             graph.is_freed
+            or graph.count == graph.ripe_at
             or self.graphs.by_key[graph.key][graph]
             or not threads.lock.acquire(False)
         ):
@@ -306,7 +317,10 @@ class StepRunner:
         if reasons := list(self._of_optimizers(survey)):
             self._give_up(kind, call, reasons, survey)
             return self._fall_back(reasons[0], call)
-        capture = StepCapture(survey, self._settings, graphs.pool.for_a_capture, graphs.gradients)
+        settings, is_further = self._settings, is_borrowed or graphs.budget.expects_many_shapes
+        if waits := settings.branching.is_auto and is_further and call.key not in self._ripe:
+            settings = dataclasses.replace(settings, branching=settings.branching.none())
+        capture = StepCapture(survey, settings, graphs.pool.for_a_capture, graphs.gradients)
         pools, failure = capture.pools, None
         try:
             graph = capture.run(self._function, call)
@@ -327,13 +341,14 @@ class StepRunner:
             self._give_up(kind, call, [failure], survey)
             return self._fall_back(failure, call)
         self.learner.charge(kind, is_borrowed)
+        graph.ripe_at = RIPE if waits and cuda.can_rewire_graphs() else -1
         is_audited = self._audits or graph.first_audit == 1
         if not graphs.add(
             graph, StepAuditor(graph, self._function, self._audits) if is_audited else None
         ):
             graphs.free(bool)  # The allocator gives a pool back only as a whole.
-            if (branching := self._settings.branching).is_on:
-                self._settings.branching = dataclasses.replace(branching, branches=1)
+            if settings.branching.is_on:
+                self._settings.branching = settings.branching.none()
                 return self._eager(Cause.WARMUP, call)
             failure = NO_ROOM
         if failure := failure or graph.mismatch(call.tensors):

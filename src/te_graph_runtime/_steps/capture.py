@@ -197,9 +197,7 @@ class StepCapture:
         graph = cuda.new_graph(keeps_graph, len(generators))
         with torch.cuda.stream(stream):
             index = pool.add(graph, stream.cuda_stream)
-        brancher = Brancher(
-            graph, branching, bool(self._survey.behaviour.compiled), self._is_borrowed
-        )
+        brancher = Brancher(graph, branching, is_compiled=bool(self._survey.behaviour.compiled))
         details = pool, index, self._device, brancher, settings.keep_graph
         self._parts.append(CapturedGraph(graph, brancher.launcher, *details))
         capture = cuda.capturing(graph, pool.handle, stream, "thread_local", generators)

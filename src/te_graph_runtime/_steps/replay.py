@@ -59,6 +59,8 @@ class StepGraph:
     kept: Any
     first_audit: int
     count: int = 0
+    #: The count at which it is to be captured again, with branches.
+    ripe_at: int = -1
     is_in_flight = is_freed = _has_checked_ahead = False
 
     def __post_init__(self) -> None:

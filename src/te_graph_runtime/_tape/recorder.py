@@ -54,6 +54,9 @@ class Launcher(Protocol):
     ) -> Tensor:
         """Return the tensor that is read. The next `launch` starts from the top all the same."""
 
+    def undo_previews(self) -> None:
+        """No `launch` follows them."""
+
     def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
         """Calls of one `kind` need the same memory."""
 
@@ -235,6 +238,8 @@ class Recorder:
         end, externals, leaves = pending.entry, pending.externals, pending.gradients
         pending.unfilled = wanted = pending.wanted() if end.depth else ()
         spending = tuple([pending.refs[id(t)] for t in roots if pending.is_a_placeholder(t)])
+        if pending.last_read and not end.depth:  # A jump has looked ahead, and was not taken.
+            self._launcher.undo_previews()
         pending.clear()
         if not end.depth:
             return
