@@ -10,6 +10,7 @@ import statistics
 import numpy as np
 import torch
 from torch import distributions, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import contenders
 import models
@@ -215,6 +216,7 @@ def of_the_update(rounds):
     return row
 
 
+@sdpa_kernel(SDPBackend.FLASH_ATTENTION)  # Whoever went first would pay for cuDNN's plans.
 def of_wandering(steps=400):
     """Whole runs from their first call, in turns of 20 steps."""
     tasks = [models.task("small") for _ in range(2)]

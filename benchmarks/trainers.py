@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import tempfile
 import time
 from statistics import median
@@ -18,6 +19,8 @@ from te_graph_runtime import graph_model, graph_trainer
 CONTENDERS = ["eager", "graph_trainer", "graph_model", "reduce-overhead"]
 #: The most by which the mean loss of a run's last steps may differ from eager's, as a part of it.
 LOSS_LIMIT, LAST = 0.03, 50
+#: An untimed run of this many steps loads the kernels.
+WARM_UP = 16
 
 
 class Clock(transformers.TrainerCallback):
@@ -33,7 +36,7 @@ def arguments(kind, folder, steps, who, **options):
         folder,
         max_steps=steps,
         bf16=True,
-        logging_steps=LAST,
+        logging_steps=min(LAST, steps),
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -168,7 +171,7 @@ def measured(title, who, steps):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         seconds, times, loss, handle = RUNS[title][0](who, steps, folder)
-    late = median(b - a for a, b in zip(times[-LAST:], times[1 - LAST :], strict=False))
+    late = median(b - a for a, b in itertools.pairwise(times[-LAST:]))
     if handle is not None:
         with handle:
             print(f"{title}, {who}: {handle}\n", flush=True)
@@ -182,11 +185,11 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS[1:], default=CONTENDERS[1:])
     parser.add_argument("--steps", type=int, default=400, help=f"a multiple of {LAST}")
     options = parser.parse_args()
+    # cuDNN plans its attention once for each shape, and whoever went first would pay for all.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     results, names = {}, ["eager", *options.contenders]
     for title in options.runs:
-        # cuDNN plans its attention once for each shape, and whoever went first would pay for all.
-        is_varied = title in ("longest", "never twice", "trl")
-        measured(title, "eager", options.steps if is_varied else LAST)
+        measured(title, "eager", WARM_UP)
         row = results[title] = {who: measured(title, who, options.steps) for who in names}
         if ours := row.get("graph_trainer"):
             print(f"{title}: {row}")

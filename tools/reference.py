@@ -64,6 +64,8 @@ _SECTION = re.compile(r"(?m)^(\w[\w ]*)\n-{3,}\n")
 _ITEM = re.compile(r"(?m)^(\S.*)((?:\n(?: +.*)?$)*)")
 
 Parameters = Mapping[str, inspect.Parameter]
+#: Members that only the library itself uses.
+_INTERNAL = "original", "captured"
 
 
 def public_modules() -> list[ModuleType]:
@@ -126,7 +128,8 @@ def _class(name: str, cls: type) -> Iterator[str]:
     ours = (each for each in cls.__bases__ if each.__module__.startswith(package.__name__))
     shared = [vars(each) for each in ours if each.__name__ not in package.__all__]
     for key, member in (item for table in (vars(cls), *shared) for item in table.items()):
-        if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+        is_public = not key.startswith("_") and key not in _INTERNAL
+        if is_public and (inspect.isfunction(member) or isinstance(member, property)):
             yield f"#### `{name}.{key}`"
             yield from (_function if callable(member) else _docstring)(key, member)
 

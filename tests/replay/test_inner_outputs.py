@@ -121,7 +121,8 @@ def test_a_penalty_reaches_an_output_that_its_own_backward_reads(is_kept):
         torch.autograd.grad(total, x, create_graph=True)[0].square().sum().backward()
         return x.grad, y.grad if is_kept else None
 
-    both(pair(Lambda(lambda layer, x: layer(x).tanh())), run, replays=["forward"])
+    passes = ["forward", "backward"][: 1 + is_kept]
+    both(pair(Lambda(lambda layer, x: layer(x).tanh())), run, replays=passes)
 
 
 def test_a_third_derivative_while_inner_outputs_are_alive():
@@ -134,3 +135,29 @@ def test_a_third_derivative_while_inner_outputs_are_alive():
         return x.grad
 
     both(pair(Lambda(forward)), run, replays=["forward"])
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_last_output_gets_both_orders_of_its_gradient_at_once(is_asked):
+    def run(model):
+        y, seen = model(x := randn(grad=True)), []
+        y.register_hook(lambda grad: seen.append(grad.detach().clone()) or grad.clamp(-0.3, 0.3))
+        (slope,) = torch.autograd.grad(loss := y.square().sum(), x, create_graph=True)
+        total = slope.square().sum() + loss
+        return torch.autograd.grad(total, y) if is_asked else total.backward(), x.grad, seen
+
+    passes = ["forward", "backward"][: 2 - is_asked]
+    both(pair(Lambda(lambda layer, x: layer(x).tanh())), run, replays=passes)
+
+
+def test_a_gradient_that_does_not_depend_on_an_output_leads_nowhere_near_it():
+    def run(model):
+        last, inner = model(randn(grad=True).sin())
+        (slope,) = torch.autograd.grad(last.sum(), inner, create_graph=True)
+        last.square().sum().backward()
+        slope.square().sum().backward()
+
+    def linear_head(layer, x):
+        return layer(inner := layer(x).tanh()), inner
+
+    both(pair(Lambda(linear_head)), run)

@@ -1,11 +1,13 @@
 """Modules that test a tensor, or that get other shapes, are skipped on the paths that are known."""
 
+import random
+
 import pytest
 import torch
 
 from te_graph_runtime._tape import skipping
 from tests.support import DEVICE, WIDTH, randn
-from tests.tape.stepping import checked
+from tests.tape.stepping import checked, having
 from tests.training import Layer
 
 
@@ -121,3 +123,13 @@ def test_a_gradient_that_is_kept_across_the_next_read(clears_first):
     families = [each for each in checked(body)._runner.live.segments if each.graphed]
     graph = next(g for each in families for g in each.graphed.graphs if g.shown)
     assert len({part.pool for part in graph.parts}) == (1 if clears_first else 2)
+
+
+def test_widths_that_are_drawn_in_many_places_make_forks():
+    def body(s, x):
+        y = s.model(x)
+        for _ in range(9):
+            y = y + y[:, : s.choices.choice((4, 6))].tanh().mean(1, keepdim=True) / 10
+        return s.descend(y.square().mean())
+
+    checked(body, steps=60, least=30, setup=having(choices=lambda: random.Random(0)))

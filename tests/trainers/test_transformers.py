@@ -254,6 +254,19 @@ def with_a_layer_that_stays_in_eval_mode(trainer):
     trainer.add_callback(Later())
 
 
+def with_a_layer_that_gets_another_class(trainer):
+    class Frozen(nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    class Later(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 9:
+                model.transformer.drop.__class__, model.transformer.drop.p = Frozen, 0.5
+
+    trainer.add_callback(Later())
+
+
 def with_gradients_that_are_kept(trainer):
     trainer.model.zero_grad = functools.partial(trainer.model.zero_grad, set_to_none=False)
 
@@ -263,6 +276,7 @@ def with_gradients_that_are_kept(trainer):
     [
         with_a_parameter_on_the_side,
         with_a_layer_that_stays_in_eval_mode,
+        with_a_layer_that_gets_another_class,
         with_gradients_that_are_kept,
     ],
 )

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from .._compat import torch_private, trainers
 from .._compat.dict_versions import DictWatch
+from .._core.grads import are_present, grad_of, set_grads
 from .._core.patching import MISSING, GraphedForward
 
 LISTS = "named_modules", "named_parameters"
 _chain = itertools.chain.from_iterable
-_mode_of, _grad_of = operator.attrgetter("training"), operator.attrgetter("grad")
-_NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
+_mode_of = operator.attrgetter("training")
 
 
 class Walks:
@@ -36,6 +36,7 @@ class Walks:
 
     def train(self, own: Callable[..., Any], mode: Any = True) -> Any:
         self._refresh()
+        self._classes = {*map(type, self._modules)}
         if self._mode is mode and self._is_in_that_mode() and self._are_plain("train"):
             return self._model
         self._mode = mode
@@ -46,8 +47,8 @@ class Walks:
         self._refresh()
         if args or kwargs or not self._are_plain("zero_grad", "parameters", *LISTS):
             return own(*args, **kwargs)  # type: ignore[no-any-return]
-        have = map(operator.is_not, map(_grad_of, self._parameters), _NONES)
-        any(map(setattr, itertools.compress(self._parameters, have), _GRADS, _NONES))
+        have = are_present(map(grad_of, self._parameters))
+        set_grads(itertools.compress(self._parameters, have))
         return None
 
     def _listed(self, kind: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any]:

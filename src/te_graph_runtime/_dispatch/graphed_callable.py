@@ -91,7 +91,7 @@ class GraphedCallable(GraphedForward):
 
     @property
     def original(self) -> Callable[..., Any]:
-        """The forward that the module would have now without us."""
+        """The forward that the module would have now without its graphs."""
         if self.replaced is not MISSING:
             return self.replaced  # type: ignore[no-any-return]
         for kind in type(self.module).__mro__:

@@ -25,6 +25,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from .._compat import cuda
 from .._core.call_key import CallKey
 from .._core.fallbacks import Reporter, Stats
@@ -234,9 +236,12 @@ def is_rare(count: int, span: int, calls: int, cost: float) -> bool:
     return (count - 1) / (span or 1) * max(calls, HORIZON) * REPLAY_SAVING < cost
 
 
-def device_obstacle() -> Mismatch | None:
+def device_obstacle(module: nn.Module | None = None) -> Mismatch | None:
     if not cuda.available():
         return NO_CUDA
+    weight = None if module is None else next(module.parameters(), None)
+    if weight is not None and weight.device.type != cuda.TYPE:
+        return Mismatch(Cause.NO_CUDA, f"its weights are on {weight.device}, not on a CUDA device")
     return OTHER_ALLOCATOR if cuda.allocator_backend() != "native" else None
 
 

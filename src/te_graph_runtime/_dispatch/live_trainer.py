@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .._adapters.walks import LISTS, Walks
-from .._compat import cuda, modes, torch_private, trainers
+from .._compat import modes, torch_private, trainers
 from .._compat.trainers import Method, Part
 from .._core.fallbacks import Stats
 from .._core.threads import Unlocked
@@ -131,9 +131,7 @@ class LiveTrainer(LiveStep):
     def _why_eager(self, model: nn.Module) -> Cause | None:
         if self.is_disabled or modes.is_watched():
             return Cause.DISABLED if self.is_disabled else Cause.TRANSFORM
-        obstacle, weight = device_obstacle(), next(model.parameters(), None)
-        if obstacle is None and weight is not None and weight.device.type != cuda.TYPE:
-            obstacle = Mismatch(Cause.NO_CUDA, f"its model is on {weight.device}")
+        obstacle = device_obstacle(model)
         if obstacle is not None and obstacle.cause not in self.learner.reasons:
             self.learner.report(obstacle, "It runs eagerly")
         return None if obstacle is None else obstacle.cause

@@ -31,7 +31,7 @@ from torch import nn
 
 from .._adapters import huggingface
 from .._adapters.results import AdaptedResult, adapted
-from .._compat import cuda, modes, te, torch_private
+from .._compat import modes, te, torch_private
 from .._core import call_key, threads, trees
 from .._core.call_key import CallKey
 from .._core.fallbacks import Reporter, Stats
@@ -407,10 +407,7 @@ class Unit(GraphedCallable):
         return reason if is_for_parts else reason.cause
 
     def _device_obstacle(self) -> Mismatch | None:
-        obstacle, weight = device_obstacle(), next(self.module.parameters(), None)
-        if cuda.available() and weight is not None and weight.device.type != cuda.TYPE:
-            obstacle = Mismatch(Cause.NO_CUDA, f"it is on {weight.device}, not on a CUDA device")
-        if obstacle is not None:
+        if obstacle := device_obstacle(self.module):
             self.graphs.free_the_spent()
             self.graphs.forget_findings()
             self.learner.report(obstacle, "It runs eagerly")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -123,17 +122,12 @@ class BackwardRoute:
             with recomputer.undone():  # A checkpoint inside runs once more for this pass.
                 return self._tied(call, graph, graph.passed_back(index, grad, inner))
 
-    def _tied(
-        self, call: ReplayContext, graph: EagerGraph, grads: Grads, node: Any = None
-    ) -> Grads:
-        """Have a backward through these gradients reach the outputs of the call and its `node`."""
-        if not (graph.is_connected and torch_private.backward_keeps_graph()):
+    def _tied(self, call: ReplayContext, graph: EagerGraph, grads: Grads) -> Grads:
+        """Have a backward through these gradients reach the call's outputs."""
+        if not (graph.is_connected and call.outputs and torch_private.backward_keeps_graph()):
             return grads
-        inner = call.inner_outputs
-        if graph.twins is None:
-            places = inner.places if inner else {i: (weakref.ref(node), i) for i in self.outputs}
-            graph.twins = second_order.Twins(graph, places)
-        return second_order.tied(graph, grads, inner.alive) if inner else grads
+        graph.twins = graph.twins or second_order.Twins(graph, call.outputs)
+        return second_order.tied(graph, grads)
 
     def _read_the_first_versions(self) -> Sequence[int]:
         """While they are being captured, the parameters have the counters of their stand-ins."""
@@ -234,7 +228,7 @@ class BackwardRoute:
         call.sources, call.has_received = {}, False
         results = *[None] * LEADING_ARGUMENTS, *of_inputs, *(by_id.get(id(p)) for p in call.edges)
         pairs = zip(results, needed, strict=True)
-        return tuple(self._tied(call, graph, [g if wanted else None for g, wanted in pairs], node))
+        return tuple(self._tied(call, graph, [g if wanted else None for g, wanted in pairs]))
 
     def _accumulate(self, parameter: Tensor, grad: Tensor | None) -> None:
         """Do for a parameter that is no input of the node what its writer would have."""

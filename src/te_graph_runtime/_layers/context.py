@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .inner_outputs import InnerOutputs
 from .kept_weights import KeptWeights
+from .second_order import Outputs
 
 Backward = TypeVar("Backward")
 Route = TypeVar("Route")
@@ -46,8 +47,8 @@ class ReplayContext:
     __slots__ = """
         __weakref__ _is_set_aside edges freed handle has_received has_recomputed has_replayed
         hooks_registered inner_outputs is_checkpointed is_direct is_owed_a_pass is_recomputation
-        keywords lasting_versions needed other_versions overwritten_by recomputed repeats rewinders
-        rng_position saved sources tensors updates_scales values versions weights
+        keywords lasting_versions needed other_versions outputs overwritten_by recomputed repeats
+        rewinders rng_position saved sources tensors updates_scales values versions weights
     """.split()
 
     def __init__(self, handle: AnyHandle, tensors: Sequence[Tensor], hooks: int) -> None:
@@ -75,6 +76,8 @@ class ReplayContext:
         #: For inputs that are another replay's output: that call, and the output's index.
         self.sources: Mapping[int, tuple[ReplayContext, int]] = _NOTHING
         self.inner_outputs: InnerOutputs | None = None
+        #: Its outputs, if a gradient may be computed from any of them.
+        self.outputs: Outputs | None = None
         #: Whether a backward has gone through its graph or a recomputation, and the outputs for
         #: which eager would allow no further one.
         self.has_replayed = self.has_recomputed = False

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from .._compat import dict_versions, exports, megatron, storages, torch_private
 from .._core import memory
+from .._core.grads import are_present, grad_of, set_grads
 from .._graphs.packing import PackedGradients
 
 #: A layer keeps the memory of gradients up to this size from step to step, to save cutting it up.
@@ -20,8 +21,7 @@ REUSE_UP_TO_BYTES = 16 << 20
 #: One with this many gradients, such as a whole model, may keep this many bytes for each.
 MANY, BYTES_FOR_EACH = 64, 4 << 20
 
-_grad_of, _requires_grad = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
-_NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
+_requires_grad = operator.attrgetter("requires_grad")
 _MAIN_GRADS = itertools.repeat(megatron.MAIN_GRAD)
 
 
@@ -136,7 +136,7 @@ class DirectGradients(HookWatch):
 
     def accumulate(self, unused: Collection[int]) -> bool:
         """Add the gradients of the last replay. Return whether the buffers are now on loan."""
-        current = [*map(_grad_of, self._parameters)]
+        current = [*map(grad_of, self._parameters)]
         was_added_to, self._was_added_to = self._was_added_to, True
         if self._attributes and self._watch.changed():
             self._has_main_grads = any(map(operator.contains, self._attributes, _MAIN_GRADS))
@@ -147,14 +147,14 @@ class DirectGradients(HookWatch):
         elif (home := self._home.views) and home.is_exactly(current):
             for chunk, static in zip(home.chunks, self._packed.chunks, strict=True):
                 chunk.add_(static)
-        elif any(map(operator.is_not, current, _NONES)):
+        elif any(are_present(current)):
             self._accumulate_each(current, unused)
         else:
             self._was_added_to = False
             if self._lent and not was_added_to:
                 if home:
                     self._home.views = None
-                any(map(setattr, self._parameters, _GRADS, self._lent.intact()))
+                set_grads(self._parameters, self._lent.intact())
                 return True
             # If the last step accumulated, a loan would only end at the next microbatch.
             self._publish(self._copy_home() if self._has_home else self._packed.copy())
@@ -162,9 +162,9 @@ class DirectGradients(HookWatch):
 
     def reclaim(self) -> None:
         """End the loan, giving each parameter that still has a lent buffer a copy instead."""
-        if not (self._lent and any(map(operator.is_not, map(_grad_of, self._parameters), _NONES))):
+        if not (self._lent and any(are_present(map(grad_of, self._parameters)))):
             return
-        current = list(map(_grad_of, self._parameters))
+        current = list(map(grad_of, self._parameters))
         with torch.inference_mode(False), torch.no_grad():
             if self._lent.is_exactly(current):
                 self._publish(self._copy_home())
@@ -184,7 +184,7 @@ class DirectGradients(HookWatch):
         return home.grads
 
     def _publish(self, grads: Sequence[Tensor]) -> None:
-        any(map(setattr, self._parameters, _GRADS, grads))
+        set_grads(self._parameters, grads)
 
     def _accumulate_each(self, current: Sequence[Tensor | None], unused: Collection[int]) -> None:
         targets, grads = [], []

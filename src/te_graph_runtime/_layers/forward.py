@@ -22,6 +22,7 @@ from .checkpoint import Region
 from .context import GraphState, NodeWatch, ReplayContext, ReplayHandle, SteadyContext
 from .inner_outputs import InnerOutputs
 from .output_lender import OutputLender
+from .second_order import Outputs
 
 _version_of, _hooks_registered = torch_private.version_of, torch_private.hooks_registered
 
@@ -46,6 +47,7 @@ class ForwardReplay:
         self._stored = record.stored or None
         self._is_bare_output = record.layout.is_one_tensor
         self._output_sources = record.output_sources if record.reach else None
+        self._uses_its_outputs = bool(record.saved_outputs or self._output_sources)
         self._writes_inputs = bool(record.mutated_inputs or record.unversioned_inputs)
         self._constant_outputs = [i for i, flows in enumerate(record.differentiable) if not flows]
         # A caller can hold a static input only if an output aliases it, or through an export.
@@ -124,7 +126,10 @@ class ForwardReplay:
         backward, edges = self.handle.backward, self._edges
         if backward is None:
             call.edges, _views = edges, with_accumulators(edges)
-            return autograd_node.apply(launch, call, kwargs, *tensors, *edges)
+            call.outputs = Outputs(
+                outputs := autograd_node.apply(launch, call, kwargs, *tensors, *edges)
+            )
+            return outputs
 
         routes = backward.routes
         if (writer := routes.writer) and not self.guard.has_frozen and writer.needs_no_edges():
@@ -148,7 +153,9 @@ class ForwardReplay:
                 routes.accumulators = Accumulators(nodes, self.device)
         if self._output_sources is not None and any(output.requires_grad for output in outputs):
             call.inner_outputs = InnerOutputs(self._output_sources)
-            return call.inner_outputs.joined(call, outputs)
+            outputs = call.inner_outputs.joined(call, outputs)
+        if self._uses_its_outputs:
+            call.outputs = Outputs(outputs)
         return outputs
 
     def _launch_in_node(

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from .._compat import node_hooks, torch_private
 from . import absent_gradients
+from .second_order import Outputs
 
 # Their hooks only tell them that the backward has come this far.
 _FRAMEWORKS = ("torch.distributed.", "megatron.", "transformer_engine.", "deepspeed.")
@@ -36,8 +37,6 @@ class InnerOutputs:
         self.sources, self._registered = sources, torch_private.hooks_registered()
         self._inner = {index for inner in sources.values() for index in inner}
         self._watched: dict[int, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
-        #: For each output with a history: its node, and its place there.
-        self.places: dict[int, tuple[Callable[[], Any], int]] = {}
         #: The backward in which they were last asked about, and whether any was observed in it.
         self._backward, self._are_observed = -1, False
 
@@ -51,8 +50,6 @@ class InnerOutputs:
             outputs[index] = _apply(call, index, raw[index], *map(outputs.__getitem__, inner))
         flowing = ((index, each) for index, each in enumerate(outputs) if each.requires_grad)
         for index, output in flowing:
-            if isinstance(node := output.grad_fn, torch.autograd.function.BackwardCFunction):
-                self.places[index] = weakref.ref(node), output.output_nr
             if index in self._inner or index not in self.sources:
                 table = absent_gradients.hook_table(output)
                 if index in self._inner:
@@ -65,11 +62,6 @@ class InnerOutputs:
         if self._backward != (backward := torch_private.backward_id()):
             self._backward, self._are_observed = backward, self._look(edges)
         return self._are_observed
-
-    def alive(self) -> dict[int, Tensor]:
-        """Return the inner outputs that the program still has, as the call has returned them."""
-        found = ((index, reference()) for index, (reference, _) in self._watched.items())
-        return {i: t for i, t in found if t is not None and t.grad_fn is self.places[i][0]()}
 
     def totals(self) -> Sequence[int]:
         """Return the outputs that the running backward has sent their whole gradient."""
@@ -94,9 +86,12 @@ class InnerOutputs:
 
 
 def note_move(old: Tensor, new: Tensor) -> None:
-    """The contents of a tensor have been moved to another object. If it is an inner output, that
-    object is the one to watch."""
-    inner: Any = getattr(getattr(new.grad_fn, "call", None), "inner_outputs", None)
+    """The contents of a tensor have been moved to another object. If it is an output, that object
+    is the one to watch."""
+    call: Any = getattr(new.grad_fn, "call", None)
+    if type(outputs := getattr(call, "outputs", None)) is Outputs:
+        outputs.note_move(old, new)
+    inner: Any = getattr(call, "inner_outputs", None)
     for index, (reference, table) in inner._watched.items() if type(inner) is InnerOutputs else ():
         if reference() is old:
             inner._watched[index] = weakref.ref(new), table

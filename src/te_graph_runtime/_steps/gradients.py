@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
@@ -21,11 +20,10 @@ from torch import Tensor, UntypedStorage
 
 from .._compat import exports, storages, torch_private
 from .._core import memory, threads
+from .._core.grads import are_present, grad_of, set_grads
 from .._graphs import lent_storages
 from ..errors import CaptureError, Cause, Mismatch
 
-_grad_of = operator.attrgetter("grad")
-_NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
 _numbers = itertools.count()
 _OTHERS = Mismatch(Cause.ORDER, "other parameters have a gradient when it begins")
 REPLACED = Mismatch(Cause.PARAMETER, "the gradients that it adds to were replaced")
@@ -120,15 +118,15 @@ class StepGradients:
 
     def __init__(self, leaves: Sequence[Tensor], shared: SharedGradients) -> None:
         self.leaves, self._shared, self._number = leaves, shared, next(_numbers)
-        self._absent = [leaf.grad is None for leaf in leaves]
+        self._present = [leaf.grad is not None for leaf in leaves]
         present = [leaf for leaf in leaves if leaf.grad is not None]
-        if not all(memory.is_plain(grad) for grad in map(_grad_of, present)):
+        if not all(memory.is_plain(grad) for grad in map(grad_of, present)):
             raise CaptureError("A gradient is no plain, dense tensor.")
         #: The leaves whose gradient goes to the home, each with its position there.
         self._moved = [(leaf, at) for at, leaf in enumerate(filter(self._needs_a_home, present))]
         key = tuple(id(leaf) for leaf, _ in self._moved)
         self._home = shared.homes.get(key) or GradBuffers(
-            [torch.empty_like(_grad_of(leaf)) for leaf, _ in self._moved], shared
+            [torch.empty_like(grad_of(leaf)) for leaf, _ in self._moved], shared
         )
         shared.homes[key] = self._home
         homes = {id(leaf): self._home.statics[at] for leaf, at in self._moved}
@@ -154,7 +152,7 @@ class StepGradients:
 
     def note_end(self) -> None:
         """Call this while the leaves are still shielded."""
-        self._last = list(map(_grad_of, self.leaves))
+        self._last = list(map(grad_of, self.leaves))
 
     def finish(
         self,
@@ -173,7 +171,7 @@ class StepGradients:
         self._visitors: list[tuple[Any, int]] = []
         pairs = zip(self.leaves, first, strict=True)
         self._fixed = [leaf for leaf, grad in pairs if id(grad) in used and id(leaf) not in moved]
-        self._are_in_place = memory.place_check(list(map(_grad_of, self._fixed)))
+        self._are_in_place = memory.place_check(list(map(grad_of, self._fixed)))
         #: The leaves that get a gradient from the graph, its position there, and all other leaves
         #: that get another one.
         self._receivers: list[Tensor] = []
@@ -202,9 +200,9 @@ class StepGradients:
         return self._home.statics
 
     def mismatch(self) -> Mismatch | None:
-        if list(map(operator.is_, map(_grad_of, self.leaves), _NONES)) != self._absent:
+        if [*are_present(map(grad_of, self.leaves))] != self._present:
             return _OTHERS
-        if self._fixed and not self._are_in_place(list(map(_grad_of, self._fixed))):
+        if self._fixed and not self._are_in_place(list(map(grad_of, self._fixed))):
             self._shared.outdated.add(self._number)
             return REPLACED
         return None
@@ -216,7 +214,7 @@ class StepGradients:
         # One user is the tensor, and one its storage's object.
         shared = [s for s in map(Tensor.untyped_storage, tensors) if storages.use_counter(s)() > 2]
         leaves = (*self._fixed, *(leaf for leaf, _ in self._moved)) if shared else ()
-        return any(_grad_of(leaf).untyped_storage() in shared for leaf in leaves)
+        return any(grad_of(leaf).untyped_storage() in shared for leaf in leaves)
 
     def recall(self) -> None:
         """Save from the pool the gradients that anything still refers to."""
@@ -229,7 +227,7 @@ class StepGradients:
             self._home.recall([at for _, at in away])
             targets = [self._home.statics[at] for _, at in away]
             with torch.no_grad():
-                torch_private.foreach_copy(targets, [_grad_of(leaf) for leaf, _ in away])
+                torch_private.foreach_copy(targets, [grad_of(leaf) for leaf, _ in away])
             # Those that are the program's own stay its gradients, and get the result back.
             self._visitors = []
             for leaf, at in away:
@@ -237,7 +235,7 @@ class StepGradients:
                     leaf.grad = aliases[at]
                 elif self._writes_home:
                     self._visitors.append((leaf.grad, at))
-        any(map(setattr, self._dropped, _GRADS, _NONES))
+        set_grads(self._dropped)
         self.recall()
 
     def publish(self) -> None:
@@ -247,7 +245,7 @@ class StepGradients:
             with torch.no_grad():
                 torch_private.foreach_copy([grad for grad, _ in visitors], homes)
         grads = map(self._made.aliases.__getitem__, self._positions)
-        any(map(setattr, self._receivers, _GRADS, grads))
+        set_grads(self._receivers, grads)
         for leaf, grad in self._others:
             leaf.grad = grad
         if self._receivers:
@@ -263,5 +261,5 @@ class StepGradients:
 
     def _stays(self, leaf: Tensor) -> bool:
         """Say whether no graph of the pool has lent a leaf its gradient, and may overwrite it."""
-        lender = exports.listener_of(_grad_of(leaf).untyped_storage())
+        lender = exports.listener_of(grad_of(leaf).untyped_storage())
         return not (isinstance(lender, GradBuffers) and lender.shared() is self._shared)

@@ -99,6 +99,8 @@ class Recorder:
         #: The calls at which segments have forked, and whether there are too many paths.
         self._marks: set[Hashable] = set()
         self._has_many_paths = False
+        #: The call at which the shapes of batches first show, if others come before it.
+        self._shape_mark: Hashable = None
 
     def begin_run(self) -> None:
         self.context = self.novelty = None
@@ -354,7 +356,7 @@ class Recorder:
         mark, results = _mark_of(call, tensors), filter(None, signature.results)
         shapes = *(each.shape for each in tensors), *(each.form.shape for each in results)
         others = [each for each in here.children.values() if not each.is_a_read]
-        has_new_shapes = others and all(e.mark == mark and e.shapes != shapes for e in others)
+        has_new_shapes = self._begins_other_shapes(mark, shapes, others)
         if here.depth and not has_new_shapes and self._is_at_a_fork(mark, others):
             here.cut()
             pending.take_back()
@@ -396,6 +398,16 @@ class Recorder:
         # What autograd returns depends on the whole history.
         place = entry if call.function is torch.autograd.grad else self._root
         return place, call.function, call.context, given
+
+    def _begins_other_shapes(self, mark: Hashable, shapes: Any, others: Sequence[Entry]) -> bool:
+        """Say whether a call is the first to show a batch's shapes, which make no fork."""
+        if not ((depth := self.pending.entry.depth) and others) or self._has_many_paths:
+            return False
+        if not all(each.mark == mark and each.shapes != shapes for each in others):
+            return False
+        if self._shape_mark is None and not self._account.is_out_of_step:
+            self._shape_mark = mark, depth
+        return (mark, depth) == self._shape_mark
 
     def _is_at_a_fork(self, mark: Hashable, others: Sequence[Entry]) -> bool:
         """A few paths get graphs of their own. Where there are many, as with LayerDrop, the pieces

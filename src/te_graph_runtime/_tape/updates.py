@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compat import modes, torch_functions, torch_private
+from .._core.grads import are_present, grad_of, set_grads
 from .._core.patching import MISSING, assigned
 from .._steps import optimizer_calls, optimizers
 from .account import Account, Kind
@@ -25,8 +26,7 @@ from .pending import Held
 from .recorder import Recorder
 from .signatures import Signature
 
-_grad_of, _dtype_of = operator.attrgetter("grad"), operator.attrgetter("dtype")
-_NONES, _GRADS = itertools.repeat(None), itertools.repeat("grad")
+_dtype_of = operator.attrgetter("dtype")
 
 
 class Updates:
@@ -78,7 +78,7 @@ class Updates:
                 self._recorder.cut()
             self._recorder.pending.note_cleared_gradients()
             for group in optimizer.param_groups:
-                any(map(setattr, group["params"], _GRADS, _NONES))
+                set_grads(group["params"])
         return None
 
     def _clipper(self, own: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,7 +93,7 @@ class Updates:
             if {*map(type, listed)} != {nn.Parameter}:
                 return own(listed, *args, **kwargs)
             with self._gate.inside:
-                grads = list(map(_grad_of, listed))
+                grads = list(map(grad_of, listed))
                 if not {*map(type, grads)} <= {Tensor, type(None)}:
                     return self._recorder.at_once(own, (listed, *args), kwargs, _OF_SUBCLASSES)
                 token = (*map(id, listed),), self._dtypes_of_the_norms(listed, grads)
@@ -106,7 +106,7 @@ class Updates:
     def _dtypes_of_the_norms(self, parameters: list[Tensor], grads: list[Any]) -> Hashable:
         """Return all that the form of their total norm depends on."""
         if self._recorder.pending.entry.effect is not Effect.BACKWARD:
-            parameters = list(itertools.compress(parameters, map(operator.is_not, grads, _NONES)))
+            parameters = list(itertools.compress(parameters, are_present(grads)))
         return frozenset(map(_dtype_of, parameters))
 
     def _step(self, optimizer: Any, step: Callable[[], Any]) -> Any:
