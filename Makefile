@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCHES ?= torch==2.8.0 torch==2.11.0 torch
 PYTEST := pytest -q --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-runtime test-releases lint test-torch
+.PHONY: demo test test-long test-runtime test-releases lint test-torch
 
 demo: $(VENV)/installed
 	$(BIN)/python tools/sync.py
@@ -12,11 +12,15 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/train_lightning.py
 
 test: $(VENV)/installed
-	PYTHONPATH=src $(BIN)/python -m $(PYTEST)
+	PYTHONPATH=src $(BIN)/python -m $(PYTEST) -m "not long and not releases"
 
-# The runtime alone, without the tool's tests or those that start other processes or frameworks.
+# The sweeps, the examples and the runs on several ranks. CI runs these as well.
+test-long: $(VENV)/installed
+	PYTHONPATH=src $(BIN)/python -m $(PYTEST) -m long
+
+# The runtime alone, without the tool's tests or the slow ones.
 test-runtime: $(VENV)/installed
-	PYTHONPATH=src $(BIN)/python -m $(PYTEST) -m "not slow" --ignore tests/tooling
+	PYTHONPATH=src $(BIN)/python -m $(PYTEST) -m "not slow and not long" --ignore tests/tooling
 
 # The runtime's tests again, with graph.py generated from each other supported release of TE.
 test-releases: $(VENV)/installed

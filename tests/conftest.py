@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 # The tool's tests need its libraries and the package index. The runtime's need neither.
 HAS_TOOL = all(map(importlib.util.find_spec, ("libcst", "git", "pyflakes")))
 collect_ignore = [] if HAS_TOOL else ["tooling"]
-_imported = [0]
+_imported, _since_a_freeze = [0], [0]
 
 
 def pytest_addoption(parser):
@@ -44,8 +44,10 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if len(sys.modules) > _imported[0] + 100:  # Collections need not walk the libraries each time.
-        _imported[0] = len(sys.modules)
+    _since_a_freeze[0] += 1
+    if len(sys.modules) > _imported[0] + 100 or _since_a_freeze[0] > 20:
+        # Collections need not walk the libraries, or what earlier tests have left, each time.
+        _imported[0], _since_a_freeze[0] = len(sys.modules), 0
         gc.collect()
         gc.freeze()
     needs_te = item.get_closest_marker("te")

@@ -9,7 +9,7 @@ from te_graph_runtime.testing import run_on_ranks
 from tests.adapters import collectives, data_parallel
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def exits_without_destroying_the_group():

@@ -7,7 +7,7 @@ import pytest
 from tests.compat import fake_te
 from tests.support import ROOT, python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize(

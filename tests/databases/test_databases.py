@@ -11,7 +11,7 @@ import pytest
 from te_graph_runtime._tracing import known_operators
 from tests.support import ROOT, python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 PARTS = 4
 #: Of the samples of the modules, this share must replay.
 LEAST_SHARE = 0.85

@@ -33,7 +33,7 @@ def test_without_a_device_some_things_must_raise(no_device):
 def test_a_module_on_another_kind_of_device_is_eager():
     elsewhere = "cpu" if DEVICE == "cuda" else "meta"
     x = torch.ones(2, device=elsewhere)
-    with pytest.warns(FallbackWarning, match=f"its weights are on {elsewhere}"):
+    with pytest.warns(FallbackWarning, match=f"it is on {elsewhere}"):
         graphed = make_graphed_callables(nn.Linear(2, 3, device=elsewhere), (x,))
     assert graphed(x).shape == (3,)
 

@@ -24,6 +24,8 @@ from tests.training import (
     trained,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def two_forwards(model, step):
     return (model(randn()) - model(randn(6, WIDTH)).mean(0)).square().mean()

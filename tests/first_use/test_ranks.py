@@ -14,7 +14,7 @@ from tests.ranks import on_ranks, train_on_rank
 from tests.support import DEVICE, close
 from tests.training import Layer, Net, graphed_units
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def build(middle=None):

@@ -12,7 +12,7 @@ from tests.support import DEVICE, WIDTH, randn
 from tests.training import Net, graphed_units, train
 from tests.transformer_models import SIZE, bert, gpt2, llama, lora
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def near(actual, expected, tolerance=1e-4):

@@ -5,7 +5,7 @@ import pytest
 from tests.support import DEVICE, ROOT, python
 from tests.transformer_models import llama, save_with_a_tokenizer
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 ENDINGS_ON_A_GPU = {
     "cuda_core_stack": "Equal to eager.",

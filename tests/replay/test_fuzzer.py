@@ -6,12 +6,15 @@
 import copy
 import random
 
+import pytest
 import torch
 from torch import Tensor, nn
 
 from te_graph_runtime import graph_layers, make_graphed_callables
 from tests import launches
 from tests.support import DEVICE, WIDTH, grads, randn
+
+pytestmark = pytest.mark.slow
 
 SEEDS_IN_A_TEST = 10
 ROWS = (4, 6, 3)

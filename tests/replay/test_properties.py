@@ -251,6 +251,7 @@ class Twins(RuleBasedStateMachine):
             assert block.stats.replays == counts["forward"]
 
 
+@pytest.mark.long
 def test_random_programs_follow_the_rules(monkeypatch):
     monkeypatch.setattr("te_graph_runtime._layers.recomputation.IN_A_ROW", math.inf)
     monkeypatch.setattr("te_graph_runtime._dispatch.eager_calls.QUIET_RECOMPUTATIONS", math.inf)

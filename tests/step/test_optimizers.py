@@ -37,6 +37,7 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("is_scheduled", [False, True])
 @pytest.mark.parametrize("name", [name for name in TIERS if hasattr(optim, name)])
+@pytest.mark.slow
 def test_every_optimizer(name, is_scheduled):
     def program(wrap):
         model = mlp()
@@ -52,6 +53,7 @@ def test_every_optimizer(name, is_scheduled):
 
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.long
 def test_every_scheduler(name, is_inside):
     def program(wrap):
         model = mlp()

@@ -216,5 +216,6 @@ def test_a_model_and_an_optimizer_from_accelerate(accumulation):
     assert compared(program, tolerance=0).stats.replays >= 24
 
 
+@pytest.mark.long
 def test_on_two_ranks():
     on_ranks(ddp, ddp_as_people_build_it, own_collective)

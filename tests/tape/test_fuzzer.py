@@ -16,6 +16,8 @@ from tests.steps import mlp, same, state_of
 from tests.support import DEVICE, WIDTH, randn
 from tests.training import Layer
 
+pytestmark = pytest.mark.slow
+
 STEPS = 26
 STATEMENTS = """
 {a} = s.layer({b})

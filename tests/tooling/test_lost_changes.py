@@ -12,6 +12,8 @@ from te_sync.inputs.upstream import OVERRIDE_VARIABLE, Upstream
 from te_sync.project import FINGERPRINTS, Project
 from tests.tooling.checkouts import GRAPH, move, replacing
 
+pytestmark = pytest.mark.long
+
 QUANTIZATION = "transformer_engine/pytorch/quantization.py"
 BASE = "transformer_engine/pytorch/module/base.py"
 UTILS = "transformer_engine/pytorch/utils.py"

@@ -14,6 +14,8 @@ from te_sync.inputs.upstream import OVERRIDE_VARIABLE
 from te_sync.project import LICENCE, PACKAGE, Project
 from tests.tooling.checkouts import GRAPH, ROOT, run, te_commit
 
+pytestmark = pytest.mark.long
+
 PIP = sys.executable, "-m", "pip"
 
 

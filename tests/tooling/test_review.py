@@ -7,6 +7,7 @@ import re
 import sys
 
 import git
+import pytest
 
 from te_sync.build import fingerprints, reliance
 from te_sync.commands import markdown
@@ -14,6 +15,8 @@ from te_sync.inputs import releases
 from te_sync.inputs.upstream import GRAPH_PATH
 from te_sync.project import Project
 from tests.tooling.checkouts import GRAPH, move, replaced, replacing, run, te_commit
+
+pytestmark = pytest.mark.long
 
 
 def changed_lines(diff):

@@ -28,6 +28,7 @@ def generated_code(version):
 
 
 @pytest.mark.parametrize("count", range(len(PATCHES) + 1), ids=["none", *(p.name for p in PATCHES)])
+@pytest.mark.long
 def test_a_patchs_test_fails_before_it_and_passes_after(tmp_path, count):
     oldest = generation(releases.SUPPORTED[0])  # It absorbs no patch.
     shutil.copytree(ROOT / PACKAGE, tmp_path / PACKAGE)
@@ -72,7 +73,9 @@ def test_the_runtimes_tests_pass_on_each_release(checkout, version):
     if earlier_twin(version) or generated_code(version) == pinned:
         pytest.skip("the pin or an earlier release gives the same code")
     checkout.sync("--te", version)
-    status, output = runtime_tests(checkout / "src", "-m", "not slow", "--ignore=tests/tooling")
+    status, output = runtime_tests(
+        checkout / "src", "-m", "not slow and not long", "--ignore=tests/tooling"
+    )
     assert status == 0 and " passed" in output, output
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.entries import ENTRIES, FIRST_CHANGE, Program, compared, net, replays
 
+pytestmark = pytest.mark.slow
+
 STEPS = 13
 PRELUDE = """\
 import collections, dataclasses, types

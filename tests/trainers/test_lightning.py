@@ -10,7 +10,10 @@ from tests.support import DEVICE, WIDTH
 from tests.training import Net
 
 lightning = pytest.importorskip("lightning")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*LeafSpec")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*LeafSpec"),
+]
 
 
 class Automatic(lightning.LightningModule):

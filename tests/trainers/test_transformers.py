@@ -19,7 +19,7 @@ from tests.steps import WHOLE, same
 from tests.support import DEVICE
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*pin_memory")]
 TIMES = "runtime", "per_second"
 
 
