@@ -24,6 +24,7 @@ def batch_for(model, length=16):
 @pytest.mark.parametrize("checkpointing", [None, "non-reentrant", "reentrant"])
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("build", [gpt2, llama, bert, vit, lora])
+@pytest.mark.long
 def test_training_equals_eager(build, autocast, checkpointing):
     model, layers_of = build()
     model.to(DEVICE).train()

@@ -20,6 +20,8 @@ from tests.support import DEVICE, WIDTH, close, randn
 from tests.training import Layer, Net, graph_count, graphed_units, is_live, one_call, train, trained
 from tests.variables import Settings, variables
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_third_call_replays_and_warm_up_is_no_fallback():
     handle = trained(Net(), steps=3, on_fallback="error")

@@ -24,7 +24,7 @@ from tests.training import (
     trained,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def two_forwards(model, step):

@@ -36,6 +36,8 @@ from tests.support import (
     step,
 )
 
+pytestmark = pytest.mark.slow
+
 ENTRIES = ["graph_model", "graph_layers", "make_graphed_callables", "direct"]
 entries = pytest.mark.parametrize("entry", ENTRIES)
 

@@ -14,7 +14,7 @@ from te_graph_runtime import graph_layers, make_graphed_callables
 from tests import launches
 from tests.support import DEVICE, WIDTH, grads, randn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 SEEDS_IN_A_TEST = 10
 ROWS = (4, 6, 3)

@@ -37,7 +37,7 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("is_scheduled", [False, True])
 @pytest.mark.parametrize("name", [name for name in TIERS if hasattr(optim, name)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_optimizer(name, is_scheduled):
     def program(wrap):
         model = mlp()

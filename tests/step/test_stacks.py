@@ -20,6 +20,7 @@ SHIFT = 0.0
 
 
 @pytest.mark.parametrize("name", ["bert", "llama", "lora", "gpt2"])
+@pytest.mark.long
 def test_transformers(name):
     def program(wrap):
         transformers = pytest.importorskip("transformers")

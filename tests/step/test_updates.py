@@ -10,6 +10,8 @@ from te_graph_runtime._steps import cohorts, formula
 from tests.steps import PARTS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

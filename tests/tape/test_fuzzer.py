@@ -16,7 +16,7 @@ from tests.steps import mlp, same, state_of
 from tests.support import DEVICE, WIDTH, randn
 from tests.training import Layer
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 STEPS = 26
 STATEMENTS = """

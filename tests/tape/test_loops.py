@@ -17,6 +17,8 @@ from tests import launches
 from tests.steps import WHOLE, same, state_of
 from tests.support import DEVICE, randn
 
+pytestmark = pytest.mark.slow
+
 STEPS = 28
 LOOPS = {}
 

@@ -16,6 +16,8 @@ from tests.steps import compared, mlp, same, state_of
 from tests.support import DEVICE, WIDTH, close, randn
 from tests.training import Layer, Net, is_live, one_call, train, trained
 
+pytestmark = pytest.mark.slow
+
 
 class Agent(nn.Module):
     """It has no forward."""

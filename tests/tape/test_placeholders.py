@@ -22,6 +22,8 @@ from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import checked
 from tests.training import Net
 
+pytestmark = pytest.mark.slow
+
 #: The step at which a test does something for the first time. The plain path replays by then.
 LATE = 10
 

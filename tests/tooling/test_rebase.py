@@ -47,6 +47,7 @@ def test_a_branch_is_pinned_by_commit(checkout, te, tmp_path):
 
 
 @pytest.mark.parametrize("style", ["unparsed", "narrow", "wide"])
+@pytest.mark.long
 def test_a_reformatted_upstream_gives_an_equal_tree(checkout, te, tmp_path, style):
     def reformatted(text):
         if style == "unparsed":
@@ -86,6 +87,7 @@ def test_a_dropped_parameter_or_another_default_is_a_conflict(checkout, te):
     assert "dropped the public parameter `fp8_group`" in output and "is now 4, not 3" in output
 
 
+@pytest.mark.long
 def test_the_remedy_for_another_default_of_the_first_signature_works(checkout, te):
     def change(text):
         text = replaced(text, "num_warmup_iters: int = 3", "num_warmup_iters: int = 4")
@@ -101,6 +103,7 @@ def test_the_remedy_for_another_default_of_the_first_signature_works(checkout, t
 
 
 @pytest.mark.parametrize("wanted", ["True", "False"])
+@pytest.mark.long
 def test_a_newer_parameters_default_changes_only_through_a_patch(checkout, te, wanted):
     name = "clone_param_grads_on_return"
     commit = te_commit(te, "2.21.0", replacing(f"{name}: bool = True", f"{name}: bool = False"))

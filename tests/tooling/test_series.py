@@ -57,6 +57,7 @@ def earlier_twin(version):
 
 
 @pytest.mark.parametrize("version", releases.SUPPORTED)
+@pytest.mark.long
 def test_the_pin_moves_to_each_release(checkout, version):
     checkout.sync("--te", version)
     assert Project(checkout.root).is_fresh()
@@ -73,9 +74,7 @@ def test_the_runtimes_tests_pass_on_each_release(checkout, version):
     if earlier_twin(version) or generated_code(version) == pinned:
         pytest.skip("the pin or an earlier release gives the same code")
     checkout.sync("--te", version)
-    status, output = runtime_tests(
-        checkout / "src", "-m", "not slow and not long", "--ignore=tests/tooling"
-    )
+    status, output = runtime_tests(checkout / "src", "-m", "not long", "--ignore=tests/tooling")
     assert status == 0 and " passed" in output, output
 
 

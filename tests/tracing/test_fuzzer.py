@@ -9,7 +9,7 @@ import pytest
 
 from tests.entries import ENTRIES, FIRST_CHANGE, Program, compared, net, replays
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 STEPS = 13
 PRELUDE = """\

@@ -36,6 +36,8 @@ from tests.tracing.tables import (
 )
 from tests.variables import Settings, variables
 
+pytestmark = pytest.mark.slow
+
 GAIN, RECORDS = 1.0, []
 BIG, MIDDLE = 20_000, 9_973
 

@@ -17,6 +17,7 @@ import warnings
 import weakref
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -35,6 +36,8 @@ from tests.tracing.tables import (
     may_fall_back,
     tagged,
 )
+
+pytestmark = pytest.mark.slow
 
 
 @dataclasses.dataclass

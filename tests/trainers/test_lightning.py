@@ -66,6 +66,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
 def test_two_fits_are_eagers(name, tmp_path):
     def fitted(is_graphed):
         torch.manual_seed(0)

@@ -212,6 +212,7 @@ def test_seq2seq(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", ["SFT", "DPO"])
+@pytest.mark.long
 def test_trl(method, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     rows = {"prompt": "the self the", "chosen": " return the self", "rejected": " self self the"}
