@@ -133,3 +133,24 @@ def test_widths_that_are_drawn_in_many_places_make_forks():
         return s.descend(y.square().mean())
 
     checked(body, steps=60, least=30, setup=having(choices=lambda: random.Random(0)))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_start_of_a_buffer_for_each_length(is_inside):
+    class Placed(Layer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("places", randn(16, WIDTH))
+
+        def forward(self, x, places=None):
+            return super().forward(x + (self.places[: len(x)] if places is None else places))
+
+    def body(s, x):
+        x = randn(3 + s.i % 4, WIDTH)
+        return s.descend(s.model(x, None if is_inside else s.starts[s.i % 4]).square().mean())
+
+    def setup(s):
+        s.starts = [s.model.places[:length] for length in range(3, 7)]
+
+    report = str(checked(body, steps=96, least=64, setup=setup, model=Placed))
+    assert "Skipped:" in report and "the Python of 0 of" not in report

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import types
 import weakref
 
 import pytest
@@ -130,6 +131,8 @@ def test_one_collection_frees_a_live_model_with_its_graphs(wrap):
         train(model)
         reference = weakref.ref(model.last.up.weight)
         assert handle.stats.replays
+        frames = (each for each in gc.get_objects() if type(each) is types.FrameType)
+        assert train.__code__ not in {frame.f_code for frame in frames}
         del handle, model
         gc.collect()
     finally:

@@ -69,7 +69,13 @@ class Admission:
         span, count = self._calls - first, count + 1
         saved = REPLAY_SAVING * (self._calls - self._refused)
         is_paid = (len(self._admitted) - ON_TRUST + 1) * LEARNING_COST <= saved
-        if is_paid and count >= SAMPLE and not is_rare(count, span, self._calls, LEARNING_COST):
+        # Where the modules inside have graphs, the tape has less to add.
+        sample, cost = (2 * SAMPLE, 3) if self.needs_parts else (SAMPLE, 1)
+        if (
+            is_paid
+            and count >= sample
+            and not is_rare(count, span, self._calls, cost * LEARNING_COST)
+        ):
             self._admitted.add(shapes)
             return True
         self._waiting[shapes] = first, count

@@ -85,7 +85,8 @@ def of_failure(module: nn.Module, error: Exception) -> tuple[object, Mismatch, b
     a hook may be to blame. For a wait it is that module's class, which spares the others a capture
     that would fail too."""
     inside = set(module.modules())
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # The first has caught it. A look at its variables would keep the error, and so all its callers.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     owners = (frame.f_locals.get("self") for frame in frames)
     running = [each for each in owners if isinstance(each, nn.Module) and each in inside]
     culprit = running[-1] if running else module

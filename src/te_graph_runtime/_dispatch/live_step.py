@@ -36,7 +36,11 @@ class LiveStep(StepRunner):
         memory_pressure.collect_earlier_handles()
         budget = MemoryBudget(options["memory_budget"])
         super().__init__(function, options, StepPool(budget))
-        self.units = Units(driver, {**options, "on_fallback": "silent"}, budget)
+        # Between the graphs of modules the host is what takes the time, so no trial would pay.
+        branches = None if options["branches"] == "auto" else options["branches"]
+        self.units = Units(
+            driver, {**options, "on_fallback": "silent", "branches": branches}, budget
+        )
         self.live = LiveRunner(driver, options, budget, self.reporter)
         self.learner.parts_replay = self.units.have_replayed
         #: By the outline of the calls that always run live, all the reasons for that.

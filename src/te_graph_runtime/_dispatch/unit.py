@@ -169,7 +169,7 @@ class Unit(GraphedCallable):
         call = functools.partial(self._count_for, tape, args, kwargs)
         if tape.gate.is_busy:
             is_apart = tape.recorder.is_launching or torch_private.backward_id() != -1
-            return self._call(args, kwargs) if is_apart else call()
+            return self._call(args, kwargs) if is_apart or bypassing else call()
         is_live = (blocker := self.blocker) is not None and blocker.cause not in FOR_PARTS
         if tape.gate.callers is not None or tape.is_for_a_module(self.module, is_live):
             return tape.outside(call)

@@ -80,21 +80,25 @@ def _may_last(tensor: Tensor) -> bool:
     return tensor.is_leaf and exports.listener_of(tensor.untyped_storage()) is None
 
 
-def _weak(tensor: Tensor) -> tuple[weakref.ref[Any], int] | None:
+def _weak(tensor: Tensor) -> tuple[weakref.ref[Any], Any] | None:
     if isinstance(tensor, nn.Parameter):
         return None
-    return weakref.ref(
-        tensor if tensor.requires_grad else tensor.untyped_storage()
-    ), tensor.data_ptr()
+    return weakref.ref(_subject_of(tensor)), _place_of(tensor)
 
 
-def _is_seen(tensor: Tensor, reference: weakref.ref[Any], address: int) -> bool:
-    subject = tensor if tensor.requires_grad else tensor.untyped_storage()
-    return reference() is subject and tensor.data_ptr() == address
+def _is_seen(tensor: Tensor, reference: weakref.ref[Any], place: Any) -> bool:
+    return reference() is _subject_of(tensor) and _place_of(tensor) == place
+
+
+def _subject_of(tensor: Tensor) -> object:
+    return tensor if tensor.requires_grad else tensor.untyped_storage()
+
+
+def _place_of(tensor: Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _will_do(now: Tensor, was: Tensor) -> bool:
     if now is was:
         return True
-    is_alike = now.data_ptr() == was.data_ptr() and now.shape == was.shape
-    return is_alike and not now.requires_grad and now.stride() == was.stride()
+    return not now.requires_grad and _place_of(now) == _place_of(was)

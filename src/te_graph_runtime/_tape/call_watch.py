@@ -124,7 +124,8 @@ class CallWatch:
 
     def pause(self) -> None:
         if self._is_monitoring:
-            _monitoring.register_callback(TOOL, _monitoring.events.CALL, None)
+            callback = self._on_event_in_a_pause if threading.active_count() > 1 else None
+            _monitoring.register_callback(TOOL, _monitoring.events.CALL, callback)
         elif sys.gettrace() == self._on_frame:
             sys.settrace(self._outer_trace)
 
@@ -152,6 +153,11 @@ class CallWatch:
             return None
 
         return on_event
+
+    @modes.never_compiled
+    def _on_event_in_a_pause(self, code: CodeType, offset: int, function: Any, first: Any) -> None:
+        if _get_ident() != self._thread:
+            self._listener.on_other_thread(first)
 
     @modes.never_compiled
     def _on_frame(self, frame: FrameType, event: str, argument: Any) -> Any:

@@ -140,12 +140,16 @@ class Numbers:
             p for i in index for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,))
         ]
         is_basic = all(type(each) is int or each is None or each is ... for each in parts)
-        return is_basic and self._keeps_changing(args[0], tuple(parts), run)
+        if not is_basic:
+            return False
+        # One of another size, as for the positions of a longer batch, belongs to other shapes.
+        sizes = [(i.stop or 0) - (i.start or 0) for i in index if type(i) is slice]
+        return self._keeps_changing(args[0], tuple(parts), run, *sizes)
 
-    def _keeps_changing(self, tensor: Tensor, value: Hashable, run: int) -> bool:
+    def _keeps_changing(self, tensor: Tensor, value: Hashable, run: int, *sizes: int) -> bool:
         if len(self._sites) > REMEMBERED_SITES:
             self._sites.clear()
-        site = self._sites.setdefault((call_site(), tensor.shape), _Site())
+        site = self._sites.setdefault((call_site(), tensor.shape, *sizes), _Site())
         if site.changes < CHANGES and value not in site.values:
             site.values.add(value)
             site.changes, site.last_run = site.changes + (site.last_run != run), run
