@@ -125,6 +125,8 @@ def test_a_live_model_inside_a_live_step():
 
 @pytest.mark.parametrize("wrap", [graph_model, graph_layers])
 def test_one_collection_frees_a_live_model_with_its_graphs(wrap):
+    train(Net(), steps=1)  # What torch imports for an optimizer keeps the frames of that call.
+    gc.collect()
     gc.disable()  # An early one would hide garbage that holds the model through a history.
     try:
         handle = wrap(model := Net(Reading()))

@@ -170,8 +170,10 @@ def wait_for_running_calls() -> bool:
 def _places() -> dict[int, Hashable]:
     """Return where each other thread is, if the program's own code is on its stack."""
     places: dict[int, Hashable] = {}
-    for thread, top in sys._current_frames().items():
-        frame: FrameType | None = None if thread == threading.get_ident() else top
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]  # A frame that refers to itself keeps all its callers.
+    for thread, top in tops.items():
+        frame: FrameType | None = top
         while frame is not None and not _may_pause(frame):
             frame = frame.f_back
         if frame is not None:

@@ -112,6 +112,7 @@ class CallWatch:
     def stop(self) -> None:
         self.pause()
         if self._is_monitoring:
+            _monitoring.register_callback(TOOL, _monitoring.events.CALL, None)
             _monitoring.set_events(TOOL, 0)
 
     def resume(self) -> None:
