@@ -48,7 +48,8 @@ def main(part, parts):
         inputs = info.optim_inputs_func(device=DEVICE)
         dtypes = itertools.cycle([torch.float32, torch.float64, torch.bfloat16, torch.float32])
         for sample, way in itertools.product(inputs, ways or [{}]):
-            details = kind, sample.kwargs | way, next(dtypes)
+            few = {"max_iter": 3} if name == "LBFGS" else {}  # Each waits for the GPU many times.
+            details = kind, sample.kwargs | way | few, next(dtypes)
             try:
                 expected = train(lambda step: step, *details)[1]
             except (RuntimeError, ValueError):  # torch refuses this combination.

@@ -233,3 +233,16 @@ def test_graphs_stay_for_a_checkpoint_that_has_yet_to_recompute(entry):
         return torch.autograd.grad(y.sum(), [*model.parameters()])
 
     same(run(entry), run(None))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_an_eager_call_with_a_nested_tensor_beside_large_pools(is_listed, monkeypatch):
+    class Doubling(nn.Module):
+        def forward(self, x):
+            return 2 * (x[0] if is_listed else x)
+
+    monkeypatch.setattr(memory_pressure, "FEW_BYTES", 0)
+    handle, nested = graph_model(model := Doubling()), torch.nested.nested_tensor([randn(2)])
+    with handle.disabled():
+        same(model([nested] if is_listed else nested)[0], 2 * nested[0])

@@ -106,7 +106,14 @@ def test_a_run_is_eagers(name, tmp_path):
     assert handle.tier == WHOLE or name in ("bert", "checkpointing"), handle
 
 
+@pytest.fixture
+def without_tf32(monkeypatch):
+    """With torch_compile, transformers would turn it on for all later tests."""
+    monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("without_tf32")
 @pytest.mark.parametrize("option", ["fp16", "torch_compile"])
 def test_a_run_that_needs_a_gpu(option, tmp_path):
     def run(trainer):

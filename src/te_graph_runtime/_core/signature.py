@@ -173,9 +173,9 @@ def shape_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     shapes = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
-            shapes.append(value.shape)
+            shapes.append(None if value.is_nested else value.shape)
         elif value is not None and type(value) is not bool:
-            shapes += [tensor.shape for tensor in trees.all_tensors(value)]
+            shapes += [None if t.is_nested else t.shape for t in trees.all_tensors(value)]
     return frozenset(shapes)
 
 
