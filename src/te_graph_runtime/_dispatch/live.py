@@ -40,6 +40,8 @@ class LiveRunner:
         self.tape = Tape(self.segments, self.account, audits)
         #: By the function that it runs.
         self._admissions: dict[object, Admission] = defaultdict(Admission)
+        #: Why all its calls run eagerly as a whole, if they do.
+        self.obstacle: Mismatch | None = None
         self._news: list[tuple[Mismatch, str]] = []
         #: The ids of the parameters that it had at its last look, and when the next is due.
         self._held, self._next_look = set[int](), LOOK_EVERY
@@ -54,10 +56,13 @@ class LiveRunner:
         if self.segments.bindings >= self._next_look and not running:
             self._next_look = self.segments.bindings + LOOK_EVERY
             self._forget_the_dropped()
-        return self._admissions[subject].admits(arguments) and self.tape.take_turn()
+        is_admitted = self.obstacle is None and self._admissions[subject].admits(arguments)
+        return is_admitted and self.tape.take_turn()
 
     def needs_parts(self, subject: object) -> bool:
         """Say whether the modules inside are to serve a call that it has not taken."""
+        if self.obstacle is not None:
+            return False
         return subject not in self._admissions or self._admissions[subject].needs_parts
 
     def run(
@@ -125,6 +130,12 @@ class LiveRunner:
             stats.replays += 1
         elif tally.replayed or others or tally.is_traced:
             stats.eager[tally.cause if tally.waiting >= tally.eager else Cause.UNCAPTURABLE] += 1
+        if (line := self.tape.recorder.use_of_old_casts) is not None:
+            words = f"it uses a weight{line} after an optimizer's step in the same autocast block"
+            self.obstacle = Mismatch(Cause.OPTIMIZER, words)
+            doubt = ", and its last call may have missed those" * (self.account.runs > 1)
+            outcome = f"It runs eagerly, for autocast's casts of the old weights{doubt}"
+            self._news.append((self.obstacle, f"{outcome}. End that block before the step"))
         findings, self.tape.skipper.findings = self.tape.skipper.findings, []
         self._news += ((each, "Its last replays may have been wrong") for each in findings)
         if tally.has_refusal and tally.cause is not Cause.NO_GAIN and admission.is_at_a_start:

@@ -138,7 +138,9 @@ class LiveStep(StepRunner):
                 )
             finally:
                 self.tier = self.live.tier or self.tier
-        stats.eager[Cause.WARMUP] += 1
+        if (obstacle := self.live.obstacle) is not None:
+            self.tier, self.learner.reasons[obstacle.cause] = Tier.EAGER, obstacle
+        stats.eager[Cause.WARMUP if obstacle is None else obstacle.cause] += 1
         self.learner.calls += self._is_always_live and stats is self.stats
         self.learner.is_review_due()
         if not self.live.needs_parts(subject):

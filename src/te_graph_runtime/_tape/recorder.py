@@ -82,6 +82,10 @@ class Recorder:
         self.is_launching = False
         #: Whether the rest of this run is eager, as it is there for tracing modules.
         self.is_tracing = False
+        #: Whether an optimizer has stepped since autocast last forgot its casts, and the line of a
+        #: call that has used a weight then. Eager gives such a call the cast of the old weight.
+        self.has_old_casts = False
+        self.use_of_old_casts: str | None = None
         #: Whether the program indexes with NumPy's arrays.
         self.has_met_arrays = False
         #: What was new to it last in this run.
@@ -104,7 +108,7 @@ class Recorder:
 
     def begin_run(self) -> None:
         self.context = self.novelty = None
-        self.is_tracing = False
+        self.is_tracing = self.has_old_casts = False
         if self._size > MOST_ENTRIES:
             self.forget()
             self._launcher.forget()
@@ -117,7 +121,7 @@ class Recorder:
         """Return the present context, or None if no call may be put off in it. All other settings
         change only at a cut, so they choose the root."""
         if not self.pending.has_begun:
-            if self.is_tracing or _is_watched():
+            if self.is_tracing or self.has_old_casts or _is_watched():
                 return None
             self.pending.device = device = cuda.present_device()
             self._default_device = default = torch_functions.default_device()
@@ -138,7 +142,9 @@ class Recorder:
     ) -> Any:
         pending = self.pending
         if (context := self.context or self.look()) is None:
-            why = Signature() if self.is_tracing else _UNDER_A_WATCHER
+            if self.has_old_casts and any(map(_is_cast, tensors_in(args))):
+                self.use_of_old_casts, self.is_tracing = known_code.present_line(), True
+            why = Signature() if self.is_tracing or self.has_old_casts else _UNDER_A_WATCHER
             return self.at_once(function, args, kwargs or {}, why)
         try:
             key = pending.key_of(function, context, args, kwargs)
@@ -153,12 +159,16 @@ class Recorder:
 
     def note_a_clearing(self) -> None:
         """Put on the tape that autocast forgets its casts."""
-        here, key = self.pending.entry, torch.clear_autocast_cache
+        here, key, self.has_old_casts = self.pending.entry, torch.clear_autocast_cache, False
         if here.depth and not here.is_a_cut and here.call.context.autocast is not None:
             if key not in here.children:
                 call = Call(key, (), {}, here.call.context, [])
                 here.add(key, call, Signature(), self.pending.externals, {}).line = here.line
             self.pending.entry = here.children[key]
+
+    def note_an_update(self) -> None:
+        """Nothing may be pending."""
+        self.has_old_casts |= (now := Context.now()).autocast is not None and now.caches_casts
 
     def uploaded(self, tensor: Tensor, index: Any) -> Any:
         """Return an index with its arrays on the tensor's device."""
@@ -442,6 +452,12 @@ def _held_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     values = *args, *kwargs.values()
     held = [each for value in values if type(value) is Held for each in value.objects]
     return held + [each for each in values if type(each) is torch.Generator]
+
+
+def _is_cast(tensor: Tensor) -> bool:
+    """Say whether autocast may keep its cast of a tensor, for a call that is made now."""
+    is_a_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
+    return is_a_weight and cuda.autocast_dtype() is not None
 
 
 def _is_watched() -> bool:

@@ -128,7 +128,8 @@ class Tape(TorchFunctionMode):
         """Say whether this call of a module should go to graphs of its own."""
         if (module in self._opaque and not is_blocked) or torch_private.is_managed_by_fsdp(module):
             return True
-        if self.recorder.context is not None or self.recorder.is_tracing:
+        recorder = self.recorder
+        if recorder.context is not None or recorder.is_tracing or recorder.has_old_casts:
             return False
         with self.gate.inside:
             return self.recorder.look() is None
@@ -198,6 +199,8 @@ class Tape(TorchFunctionMode):
                 self.account.tally.waiting += 1
             self.recorder.foreign += caller is Caller.ORDINARY
             self.recorder.cut()
+            if caller is Caller.OPTIMIZER:
+                self.recorder.note_an_update()
         self.wants_all = self.gate.shut_until(frame.f_back)
 
     def _before(self, frame: FrameType, function: Any, first: Any, verdict: Verdict) -> None:

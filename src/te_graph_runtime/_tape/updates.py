@@ -118,13 +118,16 @@ class Updates:
             if why := self.optimizers[optimizer] if is_stock else optimizers.NOT_STOCK:
                 self._account.note(Kind.EAGER, f"{type(optimizer).__name__}'s step, as {why}")
                 tally.has_eager_update = True
-                return recorder.at_once(step, (), {}, Signature())
+                result = recorder.at_once(step, (), {}, Signature())
+                recorder.note_an_update()
+                return result
             if not recorder.pending.refs.keys().isdisjoint(map(id, _tensors_of(optimizer))):
                 recorder.cut()
             own = vars(optimizer)
             scaled = {name: own[name] for name in torch_private.FROM_THE_SCALER if name in own}
             recorder.call(update, (Held([optimizer], id(optimizer)),), scaled, Effect.UPDATE)
             recorder.cut()  # Its settings may change at once.
+            recorder.note_an_update()
         return None
 
 
