@@ -176,10 +176,15 @@ def _parameter_tables(name: str, items: Mapping[str, str], parameters: Parameter
         first = parameters[keys.split(", ")[0].lstrip("*")]
         is_apart = is_elided and first.kind is first.KEYWORD_ONLY
         title = "Keyword-only parameter" if is_apart else "Parameter"
-        spell = json.dumps if isinstance(first.default, str) else repr
-        default = "" if first.default is first.empty else f"`{spell(first.default)}`"
+        defaults = [_default_of(parameters[key.lstrip("*")]) for key in keys.split(", ")]
+        default = ", ".join(defaults) if len({*defaults}) > 1 else defaults[0]
         tables.setdefault(title, []).append([_code(keys), default, text])
     yield from (_table([title, "Default", "Meaning"], rows) for title, rows in tables.items())
+
+
+def _default_of(parameter: inspect.Parameter) -> str:
+    spell = json.dumps if isinstance(parameter.default, str) else repr
+    return "" if parameter.default is parameter.empty else f"`{spell(parameter.default)}`"
 
 
 def _table(titles: list[str], rows: list[list[str]]) -> str:
