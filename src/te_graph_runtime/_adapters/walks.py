@@ -62,7 +62,8 @@ class Walks:
 
     def _is_in_that_mode(self) -> bool:
         modules = self._modules[: self._owners if "mode" in self._inner else None]
-        self._inner.update(["mode"] * (is_in_it := {*map(_mode_of, modules)} == {self._mode}))
+        if is_in_it := {*map(_mode_of, modules)} == {self._mode}:
+            self._inner.add("mode")
         return is_in_it
 
     def _are_plain(self, *names: str) -> bool:

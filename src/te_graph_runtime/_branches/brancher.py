@@ -88,11 +88,7 @@ class Brancher:
     """Takes the place of a graph's launch until its trial is over. See Note [Branches]."""
 
     def __init__(
-        self,
-        graph: torch.cuda.CUDAGraph,
-        branching: Branching,
-        is_compiled: bool,
-        is_borrowed: bool = False,
+        self, graph: torch.cuda.CUDAGraph, branching: Branching, is_compiled: bool
     ) -> None:
         """If `branching` is on, the graph must keep its nodes."""
         self._graph, self._branching, branches = graph, branching, branching.branches

@@ -127,6 +127,11 @@ def address_check(tensors: list[Tensor], addresses: list[Any]) -> Callable[[], b
     return lambda: [tensor.data_ptr() for tensor in tensors] == addresses
 
 
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return what is equal for plain tensors that lie over the same memory in the same way."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
 def place_check(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool]:
     """Return a function that says whether tensors of these shapes lie where these do now. It holds
     none of them."""

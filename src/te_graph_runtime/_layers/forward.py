@@ -126,9 +126,8 @@ class ForwardReplay:
         backward, edges = self.handle.backward, self._edges
         if backward is None:
             call.edges, _views = edges, with_accumulators(edges)
-            call.outputs = Outputs(
-                outputs := autograd_node.apply(launch, call, kwargs, *tensors, *edges)
-            )
+            outputs = autograd_node.apply(launch, call, kwargs, *tensors, *edges)
+            call.outputs = Outputs(outputs)
             return outputs
 
         routes = backward.routes

@@ -89,9 +89,8 @@ class StepGraph:
                 return blockers.HOOKED_ACCUMULATOR
         is_checked = is_under_way and self._has_checked_ahead
         for update in self.updates:
-            if mismatch := (has_new_hooks and update.hooks_mismatch()) or update.mismatch(
-                is_checked
-            ):
+            of_hooks = has_new_hooks and update.hooks_mismatch()
+            if mismatch := of_hooks or update.mismatch(is_checked):
                 return mismatch
         self._registered = registered
         return self._layout and self._layout.mismatch(given)  # type: ignore[return-value]

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._compat import exports
+from .._core import memory
 from .program import Program
 
 #: A tensor of this size that is replaced gets new graphs, so many times, before it is copied.
@@ -83,22 +84,18 @@ def _may_last(tensor: Tensor) -> bool:
 def _weak(tensor: Tensor) -> tuple[weakref.ref[Any], Any] | None:
     if isinstance(tensor, nn.Parameter):
         return None
-    return weakref.ref(_subject_of(tensor)), _place_of(tensor)
+    return weakref.ref(_subject_of(tensor)), memory.place_of(tensor)
 
 
 def _is_seen(tensor: Tensor, reference: weakref.ref[Any], place: Any) -> bool:
-    return reference() is _subject_of(tensor) and _place_of(tensor) == place
+    return reference() is _subject_of(tensor) and memory.place_of(tensor) == place
 
 
 def _subject_of(tensor: Tensor) -> object:
     return tensor if tensor.requires_grad else tensor.untyped_storage()
 
 
-def _place_of(tensor: Tensor) -> Any:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
 def _will_do(now: Tensor, was: Tensor) -> bool:
     if now is was:
         return True
-    return not now.requires_grad and _place_of(now) == _place_of(was)
+    return not now.requires_grad and memory.place_of(now) == memory.place_of(was)

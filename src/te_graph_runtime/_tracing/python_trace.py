@@ -112,10 +112,6 @@ class _Code:
         return [slot for slot, name in names if name in code.co_cellvars]
 
 
-def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
 class PythonTrace:
     """Collects the `reads` of a call, and its writes in a `ledger`. See Note [Reads]."""
 
@@ -259,7 +255,7 @@ class PythonTrace:
         while self._aliases:
             source, alias = self._aliases.popitem()
             with modes.untraced():
-                is_in_place = _layout_of(source.value) == _layout_of(alias)
+                is_in_place = memory.place_of(source.value) == memory.place_of(alias)
             if not is_in_place and source.parent is not None:
                 self.ledger.note_late(Place(source.parent, source.key), Store.DATA, alias)
 
