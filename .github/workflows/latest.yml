@@ -37,7 +37,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test-runtime
+      - run: make test test-long
 
   releases:
     runs-on: ubuntu-latest

@@ -25,7 +25,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
-      - run: make test-runtime TORCH=torch==2.8.0
+      - run: make test test-long TORCH=torch==2.8.0
 
   check:
     runs-on: ubuntu-latest
