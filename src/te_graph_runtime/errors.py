@@ -60,6 +60,7 @@ class Cause(StrEnum):
     ATTRIBUTE = "attribute"
     HOOK = "hook"
     AUTOCAST = "autocast"
+    OLD_CASTS = "old_casts"
     FP8 = "fp8"
     RECIPE = "recipe"
     ORDER = "order"

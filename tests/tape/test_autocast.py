@@ -8,7 +8,7 @@ from tests.steps import EAGER, mlp, plain_step
 from tests.support import DEVICE, randn
 from tests.tape.stepping import checked
 
-REASON = "after an optimizer's step in the same autocast block"
+REASON = "autocast still has its casts"
 
 
 def autocast(**options):

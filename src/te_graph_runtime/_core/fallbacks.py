@@ -30,6 +30,7 @@ _REMEDIES = {
     Cause.TE_IMPORT: "Repair or uninstall Transformer Engine",
     Cause.ALLOCATOR: "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
     Cause.TRANSFORM: "Make such calls inside `disabled()` to silence this",
+    Cause.OLD_CASTS: "End the autocast block before the optimizer's step, as torch advises",
     Cause.GENERATOR: "Capture it inside the same fork",
     Cause.BRANCHES: "Pass branches=None, and please report this",
     Cause.LIBRARY: "Capture it again, with room for its plans in cufft_plan_cache.max_size",

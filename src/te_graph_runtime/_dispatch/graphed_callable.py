@@ -13,6 +13,7 @@ from torch import nn
 
 from .._compat import cuda, modes, te, torch_private
 from .._core import threads
+from .._core.cast_cache import CastGuard
 from .._core.fallbacks import Reporter, Stats
 from .._core.patching import MISSING, GraphedForward
 from .._core.signature import Parameters, shape_key
@@ -80,7 +81,7 @@ class GraphedCallable(GraphedForward):
         #: Undoes whatever put this callable in the module's place.
         self.uninstall: Callable[[], None] | None = None
         self.eager_calls = EagerCalls(name, self.stats, reporter, self.replays)
-        self._obstacle = obstacle
+        self._obstacle, self._casts = obstacle, CastGuard(module)
         self._auditors = {r: LayerAuditor(r) for r in self.replays if r.record.is_audited}
         #: One item for each open `disabled` block, on whichever thread.
         self._disabling: list[None] = []
@@ -137,6 +138,8 @@ class GraphedCallable(GraphedForward):
             return self._eager(Cause.THREAD, region, args, kwargs)
         elif self._disabling or _is_transformed():
             selection = _DISABLED if self._disabling else _TRANSFORMED
+        elif cuda.is_autocast_enabled() and (old_casts := self._casts.mismatch()):
+            selection = old_casts
         else:
             selection = self.dispatcher.select(args, kwargs, self.module.training, grad)
             if self._auditors and isinstance(selection, tuple):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from .._core import references, threads
+from .._core.cast_cache import OLD_CASTS
 from .._core.fallbacks import Reporter, Stats
 from .._core.options import is_audited
 from .._tape.account import Account, Tally
@@ -131,11 +132,9 @@ class LiveRunner:
         elif tally.replayed or others or tally.is_traced:
             stats.eager[tally.cause if tally.waiting >= tally.eager else Cause.UNCAPTURABLE] += 1
         if (line := self.tape.recorder.use_of_old_casts) is not None:
-            words = f"it uses a weight{line} after an optimizer's step in the same autocast block"
-            self.obstacle = Mismatch(Cause.OPTIMIZER, words)
+            self.obstacle = Mismatch(OLD_CASTS.cause, f"{OLD_CASTS}, and it uses one{line}")
             doubt = ", and its last call may have missed those" * (self.account.runs > 1)
-            outcome = f"It runs eagerly, for autocast's casts of the old weights{doubt}"
-            self._news.append((self.obstacle, f"{outcome}. End that block before the step"))
+            self._news.append((self.obstacle, f"It runs eagerly{doubt}"))
         findings, self.tape.skipper.findings = self.tape.skipper.findings, []
         self._news += ((each, "Its last replays may have been wrong") for each in findings)
         if tally.has_refusal and tally.cause is not Cause.NO_GAIN and admission.is_at_a_start:

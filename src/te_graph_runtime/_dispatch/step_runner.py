@@ -19,6 +19,7 @@ from torch import Tensor
 from .._branches.brancher import Branching
 from .._compat import cuda, modes, te, torch_private
 from .._core import references, threads
+from .._core.cast_cache import CastGuard
 from .._core.fallbacks import FOR_STEPS, Policy, Reporter, Stats
 from .._core.log import logger
 from .._core.options import is_audited
@@ -79,7 +80,7 @@ class StepRunner:
         self._settings = CaptureSettings(self._watches, branching, keeps_graph, **previews)
         #: The graph that has replayed last.
         self.latest: StepGraph | None = None
-        self.graphs = StepGraphs(pool)
+        self.graphs, self._casts = StepGraphs(pool), CastGuard()
         self.stats, self.tier = Stats(), Tier.EAGER
         self.learner = Learner(self.name, self.stats, self.reporter, bool)
         #: Why the last call that did not replay can have no graph, if that is so.
@@ -103,6 +104,10 @@ class StepRunner:
         call = StepCall(self._parameters, args, kwargs, self._lasting)
         if self.is_disabled:
             return self._eager(Cause.DISABLED, call)()
+        if cuda.is_autocast_enabled() and (old_casts := self._casts.mismatch()):
+            self.tier = Tier.EAGER
+            self.learner.report(old_casts, "It runs eagerly")
+            return self._eager(old_casts.cause, call)()
         if not (threads.lock.acquire(False) or wait_for_turn()):
             return self._eager(Cause.THREAD, call)()
         try:

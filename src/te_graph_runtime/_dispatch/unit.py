@@ -34,6 +34,7 @@ from .._adapters.results import AdaptedResult, adapted
 from .._compat import modes, te, torch_private
 from .._core import call_key, threads, trees
 from .._core.call_key import CallKey
+from .._core.cast_cache import OLD_CASTS
 from .._core.fallbacks import Reporter, Stats
 from .._core.log import logger
 from .._core.patching import MISSING
@@ -298,6 +299,8 @@ class Unit(GraphedCallable):
         self.refusal = None
         if mismatch and mismatch.cause in (Cause.DISABLED, Cause.TRANSFORM):
             return self._eager(mismatch.cause, region, args, kwargs)
+        if mismatch is OLD_CASTS:
+            return self._eager(self._refused(mismatch, False), region, args, kwargs)  # type: ignore[arg-type]
         if mismatch and mismatch.cause is Cause.BACKWARD:
             self.learner.reasons[mismatch.cause] = mismatch
         if mismatch and mismatch.cause in (Cause.SETUP, Cause.BACKWARD):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 
 from .._compat import kernel_scalars, modes, torch_private
-from .._core import trees
+from .._core import cast_cache, trees
 from .._tracing import reads
 from .._tracing.guard import Guard
 from .._tracing.python_trace import Refusal
@@ -186,6 +186,7 @@ class CapturedUpdate:
             cohort.load()
 
     def count(self) -> None:
+        cast_cache.note_update(self._optimizer)
         for cohort in self._cohorts:
             cohort.count()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._compat import cuda, modes, switches, te, torch_functions, torch_private
-from .._core import memory, threads
+from .._core import cast_cache, memory, threads
 from .._tracing import known_code
 from .._tracing.memory_trace import tensors_in
 from . import host_data, numbers, signatures
@@ -108,7 +108,7 @@ class Recorder:
 
     def begin_run(self) -> None:
         self.context = self.novelty = None
-        self.is_tracing = self.has_old_casts = False
+        self.is_tracing, self.has_old_casts = False, cast_cache.are_old()
         if self._size > MOST_ENTRIES:
             self.forget()
             self._launcher.forget()
@@ -166,9 +166,10 @@ class Recorder:
                 here.add(key, call, Signature(), self.pending.externals, {}).line = here.line
             self.pending.entry = here.children[key]
 
-    def note_an_update(self) -> None:
-        """Nothing may be pending."""
-        self.has_old_casts |= (now := Context.now()).autocast is not None and now.caches_casts
+    def note_an_update(self, optimizer: Any) -> None:
+        """Nothing may be pending, as a launch clears autocast's cache."""
+        cast_cache.note_update(optimizer)
+        self.has_old_casts |= cast_cache.are_old()
 
     def uploaded(self, tensor: Tensor, index: Any) -> Any:
         """Return an index with its arrays on the tensor's device."""
@@ -455,9 +456,7 @@ def _held_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
 
 
 def _is_cast(tensor: Tensor) -> bool:
-    """Say whether autocast may keep its cast of a tensor, for a call that is made now."""
-    is_a_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
-    return is_a_weight and cuda.autocast_dtype() is not None
+    return cuda.is_autocast_enabled() and cast_cache.is_cached(tensor)
 
 
 def _is_watched() -> bool:

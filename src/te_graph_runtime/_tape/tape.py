@@ -191,16 +191,15 @@ class Tape(TorchFunctionMode):
     def _leave_to(self, frame: FrameType, caller: Caller) -> None:
         """Let a function that has just begun run without the tape."""
         with self.gate.inside:
+            self.recorder.foreign += caller is Caller.ORDINARY
+            self.recorder.cut()
             if caller is Caller.ORDINARY:
                 self.account.note(Kind.EAGER, "compiled code outside a module")
                 self.account.tally.eager += 1
             elif caller is Caller.OPTIMIZER:
-                self.updates.meet(next(iter(frame.f_locals.get("args", ())), None))
+                self.updates.meet(optimizer := next(iter(frame.f_locals.get("args", ())), None))
+                self.recorder.note_an_update(optimizer)
                 self.account.tally.waiting += 1
-            self.recorder.foreign += caller is Caller.ORDINARY
-            self.recorder.cut()
-            if caller is Caller.OPTIMIZER:
-                self.recorder.note_an_update()
         self.wants_all = self.gate.shut_until(frame.f_back)
 
     def _before(self, frame: FrameType, function: Any, first: Any, verdict: Verdict) -> None:

@@ -119,7 +119,7 @@ class Updates:
                 self._account.note(Kind.EAGER, f"{type(optimizer).__name__}'s step, as {why}")
                 tally.has_eager_update = True
                 result = recorder.at_once(step, (), {}, Signature())
-                recorder.note_an_update()
+                recorder.note_an_update(optimizer)
                 return result
             if not recorder.pending.refs.keys().isdisjoint(map(id, _tensors_of(optimizer))):
                 recorder.cut()
@@ -127,7 +127,7 @@ class Updates:
             scaled = {name: own[name] for name in torch_private.FROM_THE_SCALER if name in own}
             recorder.call(update, (Held([optimizer], id(optimizer)),), scaled, Effect.UPDATE)
             recorder.cut()  # Its settings may change at once.
-            recorder.note_an_update()
+            recorder.note_an_update(optimizer)
         return None
 
 
