@@ -124,7 +124,7 @@ def test_it_leaves_results_as_they_were(direct, around):
     graph_layers(plain, lambda: plain(randn(grad=True)), **options)
     close(run(audited), run(plain))
     assert (
-        graphs.stats.eager["audit_call"] == (2 * 3 if around is None else 0)
+        graphs.stats.eager["audit_call"] == (0 if around else 2 * 3)
         and graphs.stats.replays >= 7 * 3
     )
 

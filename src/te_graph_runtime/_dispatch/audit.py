@@ -71,7 +71,7 @@ class LayerAuditor(Auditor):
         is_first = self._audits == 1 and not record.has_collectives
         if is_first or record.without_eager_route or record.is_compiled or not self._goes_on:
             return False
-        if torch_private.in_function_forward():  # A checkpoint would run the eager call twice.
+        if torch_private.in_function_forward():  # A reentrant checkpoint hides the grad mode.
             return False
         owned = record.backward.owned if record.backward else ()
         return not any(megatron.main_grad(parameter) is not None for parameter in owned)

@@ -144,7 +144,7 @@ class GraphedCallable(GraphedForward):
             selection = self.dispatcher.select(args, kwargs, self.module.training, grad)
             if self._auditors and isinstance(selection, tuple):
                 if (auditor := self._auditors.get(selection[0])) and auditor.is_due():
-                    if region is None and auditor.needs_a_real_call():
+                    if auditor.needs_a_real_call():
                         return Unlocked(self._audited_call, auditor, region, args, kwargs)
                     call = self.captured, (args, self._parameters.for_eager(kwargs))
                     selection = auditor.compare(*call, selection[1], kwargs) or selection

@@ -120,13 +120,17 @@ class LiveTrainer(LiveStep):
             if is_a_step:
                 return self._step(method, model, own, args, kwargs)
             with self._answering(LISTS):
-                if method.part is Part.COUNT:
+                # Beside eager steps, graphs of an update would not repay their capture.
+                if method.part is Part.COUNT or not self._has_replayed():
                     return own(*args, **kwargs)
                 if method.part is Part.UPDATE:
                     return self._update(method, own, args, kwargs)
                 return self._clipping(method, own)(args, kwargs)
         finally:
             self._is_in_a_call = False
+
+    def _has_replayed(self) -> bool:
+        return bool(self.stats.replays) or self.units.have_replayed()
 
     def _why_eager(self, model: nn.Module) -> Cause | None:
         if self.is_disabled or modes.is_watched():
