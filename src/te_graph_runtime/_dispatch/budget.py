@@ -102,13 +102,12 @@ class BudgetedPool(Generic[Graphs]):
 class MemoryBudget:
     """Adds up the pools' sizes, and makes room by evicting those that have gone unused longest."""
 
-    def __init__(self, limit: int | None) -> None:
-        self.limit = limit
+    def __init__(self, limit: int | None, expects_many_shapes: bool = False) -> None:
+        """If it `expects_many_shapes`, even its first graphs are likely to be some among many."""
+        self.limit, self.expects_many_shapes = limit, expects_many_shapes
         self._pools: list[weakref.ref[BudgetedPool]] = []  # type: ignore[type-arg]
         #: The calls of the handle so far, and the time that its captures have taken.
         self.calls, self.capture_seconds = 0, 0.0
-        #: Whether even the handle's first graphs are likely to be some among many.
-        self.expects_many_shapes = False
 
     @property
     def pools(self) -> list[BudgetedPool]:  # type: ignore[type-arg]

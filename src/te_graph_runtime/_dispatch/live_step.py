@@ -30,11 +30,15 @@ class LiveStep(StepRunner):
     tape skips them, and which get graphs of their own where the tape cannot serve."""
 
     def __init__(
-        self, function: Callable[..., Any], driver: Callable[..., Any], options: Mapping[str, Any]
+        self,
+        function: Callable[..., Any],
+        driver: Callable[..., Any],
+        options: Mapping[str, Any],
+        expects_many_shapes: bool = False,
     ) -> None:
         """`options` are the keywords of `graph_step`."""
         memory_pressure.collect_earlier_handles()
-        budget = MemoryBudget(options["memory_budget"])
+        budget = MemoryBudget(options["memory_budget"], expects_many_shapes)
         super().__init__(function, options, StepPool(budget))
         # Between the graphs of modules the host is what takes the time, so no trial would pay.
         branches = None if options["branches"] == "auto" else options["branches"]

@@ -65,13 +65,10 @@ class LiveTrainer(LiveStep):
         options: Mapping[str, Any],
     ) -> None:
         """`options` are the keywords of `graph_trainer`."""
-        super().__init__(passed_on, driver, options)
+        super().__init__(passed_on, driver, options, not trainers.is_lightnings(trainer))
         self.name, self.padding, self._trainer = type(trainer).__name__, Padding(), trainer
         self._is_always_live, self._options = True, options
         self._clippings: dict[str, _Clipping] = {}
-        if not trainers.is_lightnings(trainer):  # Each shape's gradients lie elsewhere.
-            self.graphs.budget.expects_many_shapes = True
-            self.live.segments.update_pool.gradients.patience = -1
         self._uncounted, self._has_eager_update, self._is_in_a_call = Stats(), False, False
         self._walks: MutableMapping[nn.Module, Walks] = {}
         self._model: weakref.ref[nn.Module] | None = None

@@ -153,7 +153,7 @@ class ForwardReplay:
         if self._output_sources is not None and any(output.requires_grad for output in outputs):
             call.inner_outputs = InnerOutputs(self._output_sources)
             outputs = call.inner_outputs.joined(call, outputs)
-        if self._uses_its_outputs:
+        elif self._uses_its_outputs:
             call.outputs = Outputs(outputs)
         return outputs
 

@@ -14,7 +14,6 @@ recomputation. See Note [Recomputation].
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,13 +29,14 @@ _FRAMEWORKS = ("torch.distributed.", "megatron.", "transformer_engine.", "deepsp
 
 
 class InnerOutputs:
-    """Watches those of one call with several outputs, without keeping them alive."""
+    """Watches those of one call with several outputs."""
 
     def __init__(self, sources: Mapping[int, Sequence[int]]) -> None:
         """`sources` has, by the index of an output, those that it was directly computed from."""
         self.sources, self._registered = sources, torch_private.hooks_registered()
         self._inner = {index for inner in sources.values() for index in inner}
-        self._watched: dict[int, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
+        #: By the index of each, its hooks, which outlive it.
+        self._hooks: dict[int, Mapping[int, Any]] = {}
         #: The backward in which they were last asked about, and whether any was observed in it.
         self._backward, self._are_observed = -1, False
 
@@ -53,7 +53,8 @@ class InnerOutputs:
             if index in self._inner or index not in self.sources:
                 table = absent_gradients.hook_table(output)
                 if index in self._inner:
-                    self._watched[index] = weakref.ref(output), table
+                    self._hooks[index] = table
+        self._outputs = call.outputs = Outputs(outputs)
         return tuple(outputs)
 
     def are_observed(self, edges: Sequence[Any]) -> bool:
@@ -66,12 +67,13 @@ class InnerOutputs:
     def totals(self) -> Sequence[int]:
         """Return the outputs that the running backward has sent their whole gradient."""
         is_exact = self._are_observed and self._backward == torch_private.backward_id()
-        return list(self._watched) if is_exact else ()
+        return list(self._hooks) if is_exact else ()
 
     def _look(self, edges: Sequence[Any]) -> bool:
         may_be_asked = not torch_private.accumulates_everywhere()
-        for reference, hooks in self._watched.values():
-            if (output := reference()) is not None and (may_be_asked or output.retains_grad):
+        for index, hooks in self._hooks.items():
+            output = self._outputs.get(index)
+            if output is not None and (may_be_asked or output.retains_grad):
                 return True
             if hooks and any(map(_is_users, hooks.values())):
                 return True
@@ -83,18 +85,6 @@ class InnerOutputs:
                 nodes.add(node)
                 pending += [e for e, _ in node.next_functions] if isinstance(node, _Node) else ()
         return any(_is_users(hook) for node in nodes for hook in node_hooks.on(node))
-
-
-def note_move(old: Tensor, new: Tensor) -> None:
-    """The contents of a tensor have been moved to another object. If it is an output, that object
-    is the one to watch."""
-    call: Any = getattr(new.grad_fn, "call", None)
-    if type(outputs := getattr(call, "outputs", None)) is Outputs:
-        outputs.note_move(old, new)
-    inner: Any = getattr(call, "inner_outputs", None)
-    for index, (reference, table) in inner._watched.items() if type(inner) is InnerOutputs else ():
-        if reference() is old:
-            inner._watched[index] = weakref.ref(new), table
 
 
 class _Fed(torch.autograd.Function):

@@ -42,8 +42,16 @@ class Outputs:
         found = ((i, tensor(), self.places[i][0]()) for i, tensor in self._tensors.items())
         return {i: t for i, t, node in found if t is not None and node and t.grad_fn is node}
 
-    def note_move(self, old: Tensor, new: Tensor) -> None:
-        self._tensors |= {i: weakref.ref(new) for i, t in self._tensors.items() if t() is old}
+    def get(self, index: int) -> Tensor | None:
+        return self._tensors[index]() if index in self._tensors else None
+
+
+def note_move(old: Tensor, new: Tensor) -> None:
+    """The contents of a tensor have been moved to another object. If it is an output, that object
+    is the one to watch."""
+    outputs = getattr(getattr(new.grad_fn, "call", None), "outputs", None)
+    if type(outputs) is Outputs:
+        outputs._tensors |= {i: weakref.ref(new) for i, t in outputs._tensors.items() if t() is old}
 
 
 class Twins:

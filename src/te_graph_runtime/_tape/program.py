@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._compat import cuda, storages, torch_functions
 from .._core import autograd_graph
-from .._layers import inner_outputs
+from .._layers import second_order
 from .._steps import previews
 from .entries import PLAIN, Context, Effect, Entry, Ref, substituted
 from .histories import Histories, behind
@@ -159,7 +159,7 @@ class Program:
                 torch_functions.abandon(ref.placeholder)
             else:
                 torch_functions.fill(ref.placeholder, tensor)
-                inner_outputs.note_move(tensor, ref.placeholder)
+                second_order.note_move(tensor, ref.placeholder)
             ref.renew()
 
     def cut_at_its_reads(self) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -39,7 +39,7 @@ class _Kind:
 
     def __init__(self, module: nn.Module, family: Hashable) -> None:
         """Those of a `family` differ only in those forms."""
-        self._module, self.family = module, family  # Its id is part of the key.
+        self.module, self.family = module, family  # Its id is part of the key.
         #: The runs that no path has served, and how many of those bring a trace.
         self.runs, self.due, self.is_untraced = 0, TRACE_AFTER, True
         #: Whether the last of them had no cut.
@@ -63,7 +63,26 @@ class _Skip:
     def __init__(self, kind: _Kind) -> None:
         self.kind = kind
         self.jumps: dict[Answers, Jump] = {}
-        self.skips, self.audit = 0, next_audit(next_audit(4))
+        self._skips, self._audit = 0, next_audit(next_audit(4))
+
+    def count(self) -> bool:
+        """Count a call, and say whether it is one to audit."""
+        self._skips += bool(self.jumps)
+        if is_due := self._skips == self._audit:
+            self._audit = next_audit(self._audit)
+        return is_due
+
+
+class _Run(NamedTuple):
+    """A call that has run live."""
+
+    name: str
+    start: Entry
+    given: Sequence[Tensor]
+    #: Those whose guards held when it began.
+    paths: Mapping[Answers, Understood]
+    is_audited: bool
+    result: Any
 
 
 class Skipper:
@@ -98,54 +117,57 @@ class Skipper:
     ) -> Any:
         if module in self.live:
             return forward(*args, **kwargs)
-        recorder, pending, given = self._recorder, self._recorder.pending, list[Tensor]()
+        pending, given = self._recorder.pending, list[Tensor]()
         with self._gate.inside as lifted:
             arguments = args, kwargs
             skip = self._skip_for(module, forward, arguments, given) if len(lifted) == 1 else None
             if skip is not None:
-                kind, skip.skips = skip.kind, skip.skips + bool(skip.jumps)
-                if is_audited := self._audits and skip.skips == skip.audit:
-                    skip.audit = next_audit(skip.audit)
-                elif jump := self._jump(skip, given):
+                kind, is_audited = skip.kind, skip.count() and self._audits
+                if not is_audited and (jump := self._jump(skip, given)):
                     self._account.tally.skipped += jump.calls
                     self._account.note(Kind.SKIPPED, name, jump.line)
                     return jump.result(pending, given)
                 held = {each: kind.paths[each] for each in [*kind.paths] if kind.holds(each, given)}
                 is_due = kind.runs >= kind.due or (kind.is_untraced and kind.family in self._latest)
                 if is_due and not is_audited and self._may_trace(given):
-                    call = functools.partial(forward, *args, **kwargs)
-                    return self._trace(kind, module, call, given)
+                    return self._trace(kind, functools.partial(forward, *args, **kwargs), given)
         if skip is None:
             return forward(*args, **kwargs)
-        start, cuts = pending.entry, recorder.cuts
+        start, cuts = pending.entry, self._recorder.cuts
         is_a_candidate = kind.was_whole and kind.due < _NEVER
         self._candidates += is_a_candidate
         try:
             result = forward(*args, **kwargs)
         finally:
             self._candidates -= is_a_candidate
-        if recorder.is_tracing or not self._gate.is_open():
-            return result
-        kind.was_whole = recorder.cuts == cuts
+        if self._gate.is_open() and not self._recorder.is_tracing:
+            kind.was_whole = self._recorder.cuts == cuts
+            self._learn(skip, _Run(name, start, given, held, is_audited, result))
+        return result
+
+    def _learn(self, skip: _Skip, run: _Run) -> None:
+        """Draw from a call that has just run live its jump, or a reason for it to have none."""
+        kind, pending, start = skip.kind, self._recorder.pending, run.start
         tests = pending.answers.items() if kind.was_whole else ()
         answers = tuple([answer for read, answer in tests if read.depth > start.depth])
-        path = held.get(answers)
-        if path and is_audited and self._has_left(skip.jumps.get(answers), path):
-            words = f"an audit has found that `{name}` makes other calls now"
-            self.live[module] = [Mismatch(Cause.AUDIT, words)]
-            self.findings += self.live[module]
-        elif kind.was_whole and pending.entry.depth - start.depth < FEWEST_CALLS and not answers:
-            self.live[module] = ()
-        elif kind.was_whole and path is None:
+        path = run.paths.get(answers)
+        if path and run.is_audited and self._has_left(skip.jumps.get(answers), path):
+            words = f"an audit has found that `{run.name}` makes other calls now"
+            self.live[kind.module] = [Mismatch(Cause.AUDIT, words)]
+            self.findings += self.live[kind.module]
+        elif not kind.was_whole:
+            return
+        elif pending.entry.depth - start.depth < FEWEST_CALLS and not answers:
+            self.live[kind.module] = ()
+        elif path is None:
             kind.runs += len(kind.paths) < MOST_PATHS
-        elif kind.was_whole and path is not None:
+        else:
             with self._gate.inside:
                 try:
-                    skip.jumps[answers] = Jump(pending, start, given, path.guard, result)
+                    skip.jumps[answers] = Jump(pending, start, run.given, path.guard, run.result)
                     self._latest[kind.family] = path
                 except Unusual:
                     kind.paths, kind.due = {}, _NEVER
-        return result
 
     def _jump(self, skip: _Skip, given: Sequence[Tensor]) -> Jump | None:
         """Take one if any will do."""
@@ -192,17 +214,15 @@ class Skipper:
             recorder.grow()
         return skip
 
-    def _trace(
-        self, kind: _Kind, module: nn.Module, call: functools.partial[Any], given: Sequence[Tensor]
-    ) -> Any:
+    def _trace(self, kind: _Kind, call: functools.partial[Any], given: Sequence[Tensor]) -> Any:
         self._recorder.cut()
         self._recorder.is_tracing = self._account.tally.is_traced = True
         known = self._latest.get(kind.family) if kind.is_untraced else None
         known, kind.is_untraced = known if known and known.holds(given) else None, False
         with self._gate.aside, self._gate.as_torch_is():
-            trace = ForwardTrace(module, call, given, known)
+            trace = ForwardTrace(kind.module, call, given, known)
         if trace.obstacles is not None:
-            self.live[module] = trace.obstacles
+            self.live[kind.module] = trace.obstacles
         elif trace.understood is None:
             kind.put_off()
         else:
