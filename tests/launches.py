@@ -25,6 +25,15 @@ class Stopwatch(contextlib.AbstractContextManager):
         self.seconds = self.host_seconds = 1e-3 if _counts.total() == self._start else 1e-4
 
 
+class BusyGpu(contextlib.AbstractContextManager):
+    """By this one, the GPU bounds everything."""
+
+    seconds, host_seconds = 1.0, 1e-3
+
+    def __exit__(self, *error):
+        pass
+
+
 def install():
     from te_graph_runtime._compat import cuda
     from te_graph_runtime._tracing import known_code

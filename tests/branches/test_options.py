@@ -57,7 +57,7 @@ def test_graph_layers():
 
 
 def test_graph_model(monkeypatch):
-    monkeypatch.setattr("te_graph_runtime._dispatch.unit_graphs.GPU_BOUND", 1e6)
+    monkeypatch.setattr("te_graph_runtime._dispatch.eager_cost.GPU_BOUND", 1e6)
     assert branches_of(trained(Towers(), branches=3)) == {TAKEN}
 
 

@@ -1,6 +1,5 @@
 """The graphs stay inside the memory budget, and a graph that gains nothing is not kept."""
 
-import contextlib
 import copy
 
 import pytest
@@ -9,7 +8,8 @@ from torch import nn
 
 from te_graph_runtime import FallbackWarning, graph_model
 from te_graph_runtime._compat import cuda
-from te_graph_runtime._dispatch import learner, unit_graphs
+from te_graph_runtime._dispatch import eager_cost, learner
+from tests import launches
 from tests.support import DEVICE, WIDTH, close, randn
 from tests.training import Layer, Net, graph_count, graphed_units, one_call, train, trained
 
@@ -73,25 +73,18 @@ def test_running_out_of_memory_in_a_capture_means_eager():
     assert handle.stats.eager["memory"] == 4 and graphed_units(handle) == [""]
 
 
-class _BusyGpu(contextlib.nullcontext):
-    seconds, host_seconds = 1.0, 1e-3
-
-    def __enter__(self):
-        return self
-
-
 def test_a_gpu_that_others_keep_busy_does_not_stop_small_kernels_from_being_graphed(monkeypatch):
-    monkeypatch.setattr(cuda, "Stopwatch", _BusyGpu)
+    monkeypatch.setattr(cuda, "Stopwatch", launches.BusyGpu)
     assert trained(Net(), on_fallback="error").stats.replays == 10
 
 
 def test_no_gain_is_reported_and_looked_at_again(monkeypatch):
     idle = cuda.Stopwatch
-    monkeypatch.setattr(unit_graphs, "LARGE_RESULTS", 0)
+    monkeypatch.setattr(eager_cost, "LARGE_RESULTS", 0)
     monkeypatch.setattr(learner, "REFUSAL_LIFE", 6)
 
     def loss_of(model, step):
-        monkeypatch.setattr(cuda, "Stopwatch", _BusyGpu if step < 6 else idle)
+        monkeypatch.setattr(cuda, "Stopwatch", launches.BusyGpu if step < 6 else idle)
         return one_call(model, step)
 
     handle = trained(Net(), loss_of, 16, on_fallback="error")

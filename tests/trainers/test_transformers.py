@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from te_graph_runtime import FallbackWarning, describe, graph_trainer
-from te_graph_runtime._compat import trainers
-from tests import transformer_models
+from te_graph_runtime._compat import cuda, trainers
+from te_graph_runtime._dispatch import eager_cost
+from tests import launches, transformer_models
 from tests.steps import WHOLE, same
 from tests.support import DEVICE
 
@@ -339,6 +340,41 @@ def test_masks_that_are_sometimes_full_leave_the_step_whole(tmp_path):
         return trainer
 
     assert "needs a graph of its own" not in str(compared(make, least=16))
+
+
+def test_a_run_that_the_gpu_bounds_captures_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(eager_cost, "LARGE_RESULTS", 0)
+    monkeypatch.setattr(cuda, "Stopwatch", launches.BusyGpu)
+    handle = compared(lambda: trainer_for(tmp_path), least=0)
+    assert handle.stats.eager == {"warmup": 3, "no_gain": 11} and not handle.memory_bytes
+    assert handle.tier == "eager" and "keeps the GPU busy" in str(handle)
+
+
+def test_a_run_replays_once_the_gpu_no_longer_bounds_it(tmp_path, monkeypatch):
+    idle = cuda.Stopwatch
+    monkeypatch.setattr(eager_cost, "LARGE_RESULTS", 0)
+    monkeypatch.setattr(eager_cost, "REFUSAL_LIFE", 8)
+
+    class Neighbour(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            clock = launches.BusyGpu if state.global_step < 5 else idle
+            monkeypatch.setattr(cuda, "Stopwatch", clock)
+
+    handle = compared(lambda: trainer_for(tmp_path, calls=[Neighbour()], max_steps=22))
+    assert handle.stats.eager["no_gain"] == 5 and handle.tier == WHOLE
+
+
+def test_the_update_gets_no_graph_while_no_step_replays(tmp_path):
+    def make():
+        lengths = itertools.count(4)
+        trainer = trainer_for(tmp_path, "bert", data=documents(40, 16, 16), max_steps=10)
+        trainer.data_collator = lambda batch: collate(
+            [{"input_ids": each["input_ids"][:n]} for n in [next(lengths)] for each in batch]
+        )
+        return trainer
+
+    handle = compared(make, least=0)
+    assert not handle.stats.replays and not handle.memory_bytes
 
 
 def test_sentence_transformers(tmp_path):

@@ -20,6 +20,7 @@ from .._tape import call_watch
 from .._tape.tape import running
 from ..errors import Cause, Mismatch, Tier
 from . import collection
+from .eager_cost import NO_GAIN, GainCheck
 from .learner import device_obstacle
 from .live_model import LiveTree
 from .live_step import LiveStep
@@ -27,6 +28,8 @@ from .padding import Padding
 from .stand_ins import StandIn, passed_on, state_without_stand_ins
 from .step_graphs import StepPool
 from .step_runner import StepRunner
+
+_NOTHING = contextlib.nullcontext()
 
 
 def runner_for(trainer: Any, driver: Callable[..., Any], options: Mapping[str, Any]) -> LiveStep:
@@ -69,6 +72,7 @@ class LiveTrainer(LiveStep):
         self.name, self.padding, self._trainer = type(trainer).__name__, Padding(), trainer
         self._is_always_live, self._options = True, options
         self._clippings: dict[str, _Clipping] = {}
+        self._gain = GainCheck()
         self._uncounted, self._has_eager_update, self._is_in_a_call = Stats(), False, False
         self._walks: MutableMapping[nn.Module, Walks] = {}
         self._model: weakref.ref[nn.Module] | None = None
@@ -93,7 +97,10 @@ class LiveTrainer(LiveStep):
             super().forget_the_dropped()
 
     def remarks(self) -> Iterator[str]:
-        yield from filter(None, [self.padding.advice()])
+        if self._gain.cause is Cause.NO_GAIN:
+            yield f"It runs eagerly, as {NO_GAIN}."
+        else:
+            yield from filter(None, [self.padding.advice()])
 
     def _stand_in_for(self, method: Method) -> StandIn:
         return StandIn(method.owner, method.name, functools.partial(self._on_call, method), self)
@@ -150,8 +157,12 @@ class LiveTrainer(LiveStep):
         else:
             self.padding.note_pause()
         try:
-            with self._answering(("train",)):
-                return self.run_live(method.part, own, args, kwargs, self.stats)
+            cause = self._gain.cause
+            with self._answering(("train",)), self._gain.step() if is_training else _NOTHING:
+                if cause is None:
+                    return self.run_live(method.part, own, args, kwargs, self.stats)
+                self.stats.eager[cause] += 1
+                return own(*args, **kwargs)
         finally:
             if not is_training and tier is not Tier.EAGER:  # The report is about training.
                 self.tier, account.tally = tier, tally

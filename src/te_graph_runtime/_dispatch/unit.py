@@ -48,9 +48,10 @@ from . import memory_pressure
 from .blockers import FOR_PARTS, Blockers, of_failure
 from .budget import MemoryBudget
 from .call_capture import CallCapturer, needs_backward
+from .eager_cost import NO_GAIN, EagerCost
 from .graphed_callable import GraphedCallable
 from .learner import NEVER_TWICE, Kind, Learner, Stage, device_obstacle
-from .unit_graphs import NO_GAIN, EagerCost, UnitGraphs, Variant
+from .unit_graphs import UnitGraphs, Variant
 
 _AWAITED = Mismatch(Cause.ORDER, "more forwards await their backward than it has graphs for")
 _COMPUTED = Mismatch(Cause.PARAMETER, "its parameters are computed, as under functional_call")

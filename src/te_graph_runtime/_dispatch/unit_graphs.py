@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from .._compat import cuda
 from .._core import memory
 from .._core.call_key import CallKey
 from .._core.log import logger
@@ -21,43 +19,11 @@ from .._tracing.python_trace import Refusal
 from ..errors import Cause, Mismatch
 from .budget import NO_MEMORY, NO_ROOM, BudgetedPool, MemoryBudget
 from .call_capture import CallCapturer, needs_backward
+from .eager_cost import EagerCost
 from .graphed_callable import GraphedCallable
 
-#: A forward is bound by the GPU if that needs this many times as long as the host, twice in a row.
-#: Other processes can make any forward look so. Its kernels must also be large enough to explain
-#: it, with results of this many bytes on average.
-GPU_BOUND, LARGE_RESULTS = 1.25, 2 << 20
-NO_GAIN = Mismatch(Cause.NO_GAIN, "it keeps the GPU busy, so a graph would not make it faster")
 #: How many findings a unit keeps for further shapes to borrow.
 KEPT_FINDINGS = 8
-
-
-@dataclass
-class EagerCost:
-    """What one real eager call took."""
-
-    #: The handle's count of calls at the time.
-    call: int
-    host_seconds: float = 0
-    held_bytes: int = 0
-    #: How many such calls in a row were bound by the GPU.
-    times_gpu_bound: int = 0
-    has_large_kernels: bool = False
-
-    @contextlib.contextmanager
-    def measuring(self, earlier: EagerCost | None) -> Iterator[None]:
-        """Only a call that is known to have large kernels is waited for."""
-        is_timed = earlier is not None and earlier.has_large_kernels
-        before, start = cuda.allocations(), time.perf_counter()
-        with cuda.Stopwatch() if is_timed else contextlib.nullcontext() as stopwatch:
-            yield
-        self.host_seconds = stopwatch.host_seconds if stopwatch else time.perf_counter() - start
-        self.held_bytes, total, count = (
-            b - a for a, b in zip(before, cuda.allocations(), strict=True)
-        )
-        self.has_large_kernels = total >= LARGE_RESULTS * max(count, 1)
-        if earlier and stopwatch and stopwatch.seconds > GPU_BOUND * stopwatch.host_seconds:
-            self.times_gpu_bound = earlier.times_gpu_bound + 1
 
 
 @dataclass(eq=False)
