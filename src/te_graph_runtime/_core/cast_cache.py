@@ -6,18 +6,21 @@ graph casts the present weights, so such calls must be eager.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat import cuda, modes, torch_private
 from ..errors import Cause, Mismatch
+from . import memory
 
 OLD_CASTS = Mismatch(
     Cause.OLD_CASTS, "autocast still has its casts of the weights from before an optimizer's step"
@@ -25,7 +28,8 @@ OLD_CASTS = Mismatch(
 #: A replay leaves no casts in the cache. Making up for that takes a kernel for each weight, so only
 #: an optimizer's first steps inside a block do. A block around a whole loop has shown by then.
 CAREFUL_STEPS = 2
-_steps_in_blocks: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_steps_in_blocks: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_compiled = {"has_stepped": False}
 
 
 class _Block(threading.local):
@@ -33,7 +37,8 @@ class _Block(threading.local):
 
     def __init__(self) -> None:
         self._marker: Tensor | None = None
-        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: Those that have had a call in it, each with the dtype of that.
+        self.guards: MutableMapping[CastGuard, torch.dtype] = weakref.WeakKeyDictionary()
         self.has_an_update = False
 
     def is_marked(self) -> bool:
@@ -41,9 +46,9 @@ class _Block(threading.local):
 
     def mark(self) -> None:
         if not self.is_marked():
-            self.modules.clear()
-            self.has_an_update = False
-            with modes.untraced(), torch.inference_mode(False):
+            self.guards.clear()
+            self.has_an_update = _compiled["has_stepped"] = False
+            with _casting(None):
                 self._marker = torch.empty(0, dtype=torch.float32, device=cuda.TYPE)
                 _cast(self._marker.requires_grad_())
 
@@ -54,33 +59,42 @@ _block = _Block()
 class CastGuard:
     """That of one module or step. After one call with old casts, all in such blocks are eager."""
 
-    def __init__(self, module: nn.Module | None = None) -> None:
-        self._module, self._has_met_old_casts = module, False
+    def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
+        """`weights` gives those that its graphs use."""
+        self.weights, self._has_met_old_casts = weights, False
 
     def mismatch(self) -> Mismatch | None:
-        """Call this under autocast, before each call."""
-        if not (torch.is_autocast_cache_enabled() and cuda.available()):
+        """Call this before each call that `is_in_a_block`."""
+        if not torch.is_autocast_cache_enabled():
             return None
         self._has_met_old_casts |= are_old()
-        if self._module is not None:
+        if dtype := cuda.autocast_dtype():
             _block.mark()
-            _block.modules.add(self._module)
+            _block.guards[self] = dtype
         return OLD_CASTS if self._has_met_old_casts else None
 
 
+def is_in_a_block() -> bool:
+    """Any block keeps the cache, even one that is not enabled or is for another device."""
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting()) or cuda.is_autocast_enabled()
+
+
 def are_old() -> bool:
-    """From the first call under autocast on, the steps of all optimizers are followed."""
-    if not cuda.is_autocast_enabled():
+    """From the first call inside a block on, the steps of all optimizers are followed."""
+    if not is_in_a_block():
         return False
     _follow_optimizers()
-    return _block.has_an_update and _block.is_marked()
+    return (_block.has_an_update or _compiled["has_stepped"]) and _block.is_marked()
 
 
 def note_update(optimizer: Any) -> None:
     """Call this for a step that runs no hooks."""
-    if _caches_casts() and not cuda.is_capturing() and any(map(is_cached, _weights_of(optimizer))):
-        _block.mark()
-        _block.has_an_update = True
+    if is_in_a_block() and not cuda.is_capturing():
+        is_caching = cuda.is_autocast_enabled() and torch.is_autocast_cache_enabled()
+        if (is_caching or _block.is_marked()) and any(map(is_cached, _weights_of(optimizer))):
+            _block.mark()
+            _block.has_an_update = True
 
 
 def is_cached(tensor: Tensor) -> bool:
@@ -90,15 +104,22 @@ def is_cached(tensor: Tensor) -> bool:
 
 
 def _before_a_step(optimizer: Any, *_: Any) -> None:
-    if torch.compiler.is_compiling() or not _caches_casts() or cuda.is_capturing():
+    if torch.compiler.is_compiling():  # The compiled code repeats this store, and no more.
+        if cuda.is_autocast_enabled() and any(map(is_cached, optimizer.param_groups[0]["params"])):
+            _compiled["has_stepped"] = True
+        return
+    if not is_in_a_block() or cuda.is_capturing():
         return
     _steps_in_blocks[optimizer] = steps = _steps_in_blocks.get(optimizer, 0) + 1
-    if steps <= CAREFUL_STEPS and _block.is_marked():
-        used = {each for module in _block.modules for each in module.parameters()}
-        with modes.untraced():
-            for weight in used.intersection(_weights_of(optimizer)):
-                if is_cached(weight) and weight.grad is not None and weight.dim():
+    if steps <= CAREFUL_STEPS:
+        weights = filter(is_cached, _weights_of(optimizer))
+        changing = {w for w in weights if w.grad is not None and memory.is_plain(w) and w.dim()}
+        for guard, dtype in _block.guards.items() if _block.is_marked() else ():
+            with _casting(dtype):
+                for weight in changing.intersection(guard.weights()):
                     _cast(weight)
+        if not _block.is_marked() and any(map(_has_a_cast, changing)):  # An inner block made it.
+            _block.mark()
     note_update(optimizer)
 
 
@@ -107,15 +128,43 @@ def _follow_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_a_step)
 
 
-def _caches_casts() -> bool:
-    return cuda.is_autocast_enabled() and torch.is_autocast_cache_enabled()
-
-
 def _weights_of(optimizer: Any) -> Iterator[Tensor]:
     return (each for group in getattr(optimizer, "param_groups", ()) for each in group["params"])
 
 
+@contextlib.contextmanager
+def _casting(dtype: torch.dtype | None) -> Iterator[None]:
+    """No mode may see these casts, and no checkpoint may count what they save."""
+    with modes.untraced(), torch.inference_mode(False), torch.enable_grad():
+        with torch_private.without_saved_tensor_hooks():
+            torch.autocast_increment_nesting()  # Then the end of this block clears nothing.
+            try:
+                with torch.autocast(cuda.TYPE, dtype, cache_enabled=True):
+                    yield
+            finally:
+                torch.autocast_decrement_nesting()
+
+
 def _cast(weight: Tensor) -> None:
-    """A product with no elements launches nothing but the cast. No checkpoint may count it."""
-    with torch.enable_grad(), torch_private.without_saved_tensor_hooks():
-        torch.matmul(weight, weight.new_empty(weight.shape[-1], 0))
+    """A product with no elements launches nothing but the cast."""
+    torch.matmul(weight, weight.new_empty(weight.shape[-1], 0))
+
+
+class _NoCasts(modes.TransparentMode):
+    """Stops a product before autocast can cast its weight anew."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(each, Tensor) and is_cached(each) for each in args):
+            raise LookupError
+        return func(*args, **(kwargs or {}))
+
+
+def _has_a_cast(weight: Tensor) -> bool:
+    empty = weight.detach().new_empty(weight.shape[-1], 0)
+    try:
+        # A cast to another dtype than the present one does not fit the product.
+        with _casting(None), contextlib.suppress(RuntimeError), _NoCasts():  # type: ignore[no-untyped-call]
+            torch.matmul(weight, empty)
+    except LookupError:
+        return False
+    return True

@@ -81,7 +81,8 @@ class GraphedCallable(GraphedForward):
         #: Undoes whatever put this callable in the module's place.
         self.uninstall: Callable[[], None] | None = None
         self.eager_calls = EagerCalls(name, self.stats, reporter, self.replays)
-        self._obstacle, self._casts = obstacle, CastGuard(module)
+        self._obstacle = obstacle
+        self._casts = CastGuard(functools.partial(_weights_of, self.replays))
         self._auditors = {r: LayerAuditor(r) for r in self.replays if r.record.is_audited}
         #: One item for each open `disabled` block, on whichever thread.
         self._disabling: list[None] = []
@@ -344,6 +345,10 @@ class GraphedCallable(GraphedForward):
         if isinstance(selection, tuple):
             return selection[0], selection[1], []
         raise self.eager_calls.error(selection or _CHANGED, _RECOMPUTING)
+
+
+def _weights_of(replays: Sequence[ForwardReplay]) -> Iterator[torch.Tensor]:
+    return (leaf for replay in replays for leaf in replay.record.leaves)
 
 
 def inherit_graphs(heir: GraphedCallable, earlier: GraphedCallable, training: bool) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 
+from torch import Tensor
+
 from .._graphs.pool import Pool
 from .._steps.arguments import StepCall
 from .._steps.gradients import REPLACED, SharedGradients
@@ -68,6 +70,9 @@ class StepGraphs:
 
     def __iter__(self) -> Iterator[StepGraph]:
         return iter([graph for each in self.by_key.values() for graph in each])
+
+    def leaves(self) -> Iterator[Tensor]:
+        return (leaf for graph in self for leaf in graph.survey.leaves)
 
     def select(self, call: StepCall) -> StepGraph | Mismatch | None:
         mismatch = None

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._branches.brancher import Branching
 from .._compat import cuda, modes, te, torch_private
 from .._core import references, threads
-from .._core.cast_cache import CastGuard
+from .._core.cast_cache import CastGuard, is_in_a_block
 from .._core.fallbacks import FOR_STEPS, Policy, Reporter, Stats
 from .._core.log import logger
 from .._core.options import is_audited
@@ -80,7 +80,8 @@ class StepRunner:
         self._settings = CaptureSettings(self._watches, branching, keeps_graph, **previews)
         #: The graph that has replayed last.
         self.latest: StepGraph | None = None
-        self.graphs, self._casts = StepGraphs(pool), CastGuard()
+        self.graphs = StepGraphs(pool)
+        self._casts = CastGuard(self.graphs.leaves)
         self.stats, self.tier = Stats(), Tier.EAGER
         self.learner = Learner(self.name, self.stats, self.reporter, bool)
         #: Why the last call that did not replay can have no graph, if that is so.
@@ -104,7 +105,7 @@ class StepRunner:
         call = StepCall(self._parameters, args, kwargs, self._lasting)
         if self.is_disabled:
             return self._eager(Cause.DISABLED, call)()
-        if cuda.is_autocast_enabled() and (old_casts := self._casts.mismatch()):
+        if is_in_a_block() and (old_casts := self._casts.mismatch()):
             self.tier = Tier.EAGER
             self.learner.report(old_casts, "It runs eagerly")
             return self._eager(old_casts.cause, call)()
