@@ -276,6 +276,32 @@ def with_a_layer_that_gets_another_class(trainer):
     trainer.add_callback(Later())
 
 
+def with_a_mode_switch_that_poses_as_torchs(trainer):
+    class Scheduled(nn.Dropout):
+        @functools.wraps(nn.Module.train)
+        def train(self, mode=True):
+            self.p = min(self.p + 0.25 * (trainer.state.global_step == 9), 0.5)
+            return super().train(mode)
+
+    trainer.model.transformer.drop = Scheduled(0.0)
+
+
+def with_a_child_that_is_not_registered(trainer):
+    class Parent(nn.Identity):
+        def children(self):
+            return iter([child])
+
+        def forward(self, x):
+            return x * (1 + child.training)
+
+    class Later(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            child.eval()
+
+    child, trainer.model.transformer.drop = nn.Identity(), Parent()
+    trainer.add_callback(Later())
+
+
 def with_gradients_that_are_kept(trainer):
     trainer.model.zero_grad = functools.partial(trainer.model.zero_grad, set_to_none=False)
 
@@ -286,6 +312,8 @@ def with_gradients_that_are_kept(trainer):
         with_a_parameter_on_the_side,
         with_a_layer_that_stays_in_eval_mode,
         with_a_layer_that_gets_another_class,
+        with_a_mode_switch_that_poses_as_torchs,
+        with_a_child_that_is_not_registered,
         with_gradients_that_are_kept,
     ],
 )

@@ -15,6 +15,7 @@ from .._core.grads import are_present, grad_of, set_grads
 from .._core.patching import MISSING, GraphedForward
 
 LISTS = "named_modules", "named_parameters"
+_OF_TRAIN = "train", "children", "named_children"
 _chain = itertools.chain.from_iterable
 _mode_of = operator.attrgetter("training")
 
@@ -37,7 +38,7 @@ class Walks:
     def train(self, own: Callable[..., Any], mode: Any = True) -> Any:
         self._refresh()
         self._classes = {*map(type, self._modules)}
-        if self._mode is mode and self._is_in_that_mode() and self._are_plain("train"):
+        if self._mode is mode and self._is_in_that_mode() and self._are_plain(*_OF_TRAIN):
             return self._model
         self._mode = mode
         self._inner.discard("mode")

@@ -95,7 +95,7 @@ def counts_parameters(module: nn.Module) -> bool:
 
 def is_plain(method: Any) -> bool:
     """Say whether a module's method is known to do nothing but its walk."""
-    return getattr(method, "__module__", None) in _PLAIN
+    return getattr(method, "__globals__", {}).get("__name__") in _PLAIN  # No ``wraps`` copies it.
 
 
 def _is_of(value: Any, home: str) -> bool:
