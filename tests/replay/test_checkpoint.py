@@ -97,3 +97,17 @@ def test_other_saved_tensor_hooks_do_no_harm():
             return step(lambda x: drop(model(x)))
 
     both(stack(on_fallback="error"), run)
+
+
+def test_offloading_inside_a_checkpoint():
+    def offloaded(model, x):
+        with torch.autograd.graph.save_on_cpu():
+            y = model(x)
+        return y.sin()
+
+    def run(model):
+        return step(functools.partial(checkpoint, offloaded, model, use_reentrant=False))
+
+    models = pair(Block(0.5))
+    for _ in range(3):
+        both(models, run, replays=["forward", "backward"])

@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
+from te_graph_runtime import graph_step
 from tests.steps import EAGER, PARTS, UNITS, WHOLE, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
@@ -309,3 +310,18 @@ def test_an_optimizer_with_a_hook_a_step_of_its_own_or_16_bit_weights(kind):
         return history, seen, state_of(model, optimizer)
 
     compared(program, WHOLE if kind == "bf16" else PARTS, tolerance=0)
+
+
+def test_an_optimizer_that_cannot_be_hashed():
+    class Comparable(optim.SGD):
+        __hash__ = None
+
+    def run(wrap):
+        torch.manual_seed(0)
+        model = mlp()
+        step = wrap(plain_step(model, Comparable(model.parameters(), 0.1, momentum=0.9)))
+        return (losses(step, 20), model.state_dict()), step
+
+    actual, step = run(graph_step)
+    torch.testing.assert_close(actual, run(lambda step: step)[0])
+    assert step.stats.replays

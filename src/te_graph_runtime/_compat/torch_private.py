@@ -8,7 +8,15 @@ import itertools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from types import FrameType
 from typing import Any
 
@@ -143,7 +151,8 @@ def is_a_schedulers(step: Any) -> bool:
 
 def is_own_optimizer(value: Any) -> bool:
     """Say whether an object is an optimizer, and not a wrapper of one such as Accelerate's."""
-    return isinstance(value, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(value)
+    is_one = isinstance(value, torch.optim.Optimizer) and isinstance(value, Hashable)
+    return is_one and "_optimizer_step_pre_hooks" in vars(value)
 
 
 def optimizer_twin(optimizer: Any, group: dict[str, Any], state: dict[Tensor, Any]) -> Any:
@@ -251,12 +260,15 @@ def checkpoint_frame(pack_hook: Any) -> tuple[Any, bool] | None:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+def without_saved_tensor_hooks() -> Iterator[list[Any]]:
+    """Yield the pack hooks that it has taken off, the innermost first."""
     with contextlib.ExitStack() as stack:
+        taken = []
         while (hooks := saved_tensor_hooks(True)) is not None:
             _C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
+            taken.append(hooks[0])
+        yield taken
 
 
 def reference_count(tensor: Tensor) -> int:

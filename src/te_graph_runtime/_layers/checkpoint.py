@@ -82,7 +82,14 @@ def current(graphed: object) -> Region | None:
         if is_recomputing:
             return Recomputation(graphed, frame, hooks[0])
         return FirstRun(graphed, frame)
-    return None if torch_private.backward_id() == -1 else Reentrant(hooks is not None)
+    if torch_private.backward_id() == -1:
+        return None
+    with torch_private.without_saved_tensor_hooks() as pack_hooks:
+        outer = [(hook, torch_private.checkpoint_frame(hook)) for hook in pack_hooks]
+    for hook, found in outer:
+        if found is not None and found[1]:  # What the call saves bypasses it, so eager will do.
+            return Recomputation(graphed, found[0], hook)
+    return Reentrant(hooks is not None)
 
 
 def will_replay(graphed: object) -> bool:
