@@ -22,7 +22,7 @@ from torch.backends import cuda, cudnn
 
 from te_graph_runtime import FallbackError, FallbackWarning, make_graphed_callables
 from tests import launches
-from tests.entries import FIRST_CHANGE, Program, changing, net, replays, scaled
+from tests.entries import FIRST_CHANGE, Program, changing, compared, net, replays, scaled
 from tests.support import DEVICE, WIDTH, both, close, falls_back, pair, randn, step
 from tests.tracing.tables import (
     attribute,
@@ -680,3 +680,27 @@ def test_a_skipped_effect_is_reported_at_the_capture_where_no_eager_route_exists
         close((y := graph(x)).detach(), expected)
         y.sum().backward()
     assert launched == {"forward": 1, "backward": 1}
+
+
+@each_entry
+@pytest.mark.parametrize("change", [None, "a keyword", "a keyword, in place", "the function"])
+@may_fall_back
+def test_a_partial_that_is_made_anew_for_each_step(entry, change):
+    def make():
+        model = net(lambda self, x: self.last(self.activation(self.linear(x))))
+
+        def between(i):
+            is_late = i >= FIRST_CHANGE
+            if is_late and change == "a keyword, in place":
+                model.activation.keywords["alpha"] = 3.0
+                return
+            name = "celu" if is_late and change == "the function" else "elu"
+            alpha = 3.0 if is_late and change == "a keyword" else 2.0
+            model.activation = functools.partial(getattr(torch.nn.functional, name), alpha=alpha)
+
+        between(0)
+        return Program(model, between)
+
+    launched = compared(make, entry).launched
+    assert replays(launched[:FIRST_CHANGE]) >= 4
+    assert change or replays(launched[FIRST_CHANGE:]) >= 3

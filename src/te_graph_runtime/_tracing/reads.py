@@ -55,7 +55,6 @@ _WRAPPED = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
-    functools.partial: ("func",),
 }
 Fetch = Callable[[Any, Any], Any]
 
@@ -279,7 +278,7 @@ class Reads:
             source = self._add(value, None, name)
             source.cause = cause
         source.is_fixed = True
-        return source
+        return self._opened(source)
 
     def read(self, owner: Source, fetch: Fetch, key: Any = None) -> Source:
         """Note a read, and return the source of what it gives."""
@@ -291,7 +290,7 @@ class Reads:
         named = key if fetch is item or fetch is attribute else None
         target = self.sources.get(id(value)) or self._add(value, owner, named)
         self.all[owner, fetch, key] = Read(owner, fetch, key, target, self.site(False))
-        return target
+        return self._opened(target)
 
     def probe(self, owner: Source, fetch: Fetch, key: Any) -> Source:
         """Note a read through compiled code, which may give a new object each time."""
@@ -332,7 +331,7 @@ class Reads:
         """Return the source of an object that a lasting one cannot exchange for another."""
         source = self.sources.get(id(value)) or self._add(value, holder, None)
         source.is_fixed = holder.is_fixed = True
-        return source
+        return self._opened(source)
 
     def without(self, dropped: Collection[Read]) -> Reads:
         """Leave out these reads, and those of what only they have led to."""
@@ -366,6 +365,15 @@ class Reads:
         moved.functions = {k: [twins.get(s, s) for s in v] for k, v in self.functions.items()}
         return moved
 
+    def _opened(self, source: Source) -> Source:
+        """Read the parts of a partial, so that an equal one will do. This must come after the read
+        that leads to it, as reads are made again in their order."""
+        if type(source.value) is functools.partial and (source, attribute, "func") not in self.all:
+            self.read(source, attribute, "func")
+            for name in ("args", "keywords"):
+                self.contents(self.read(source, attribute, name))
+        return source
+
     def _add(self, value: Any, parent: Source | None, key: Any) -> Source:
         source = Source(value, parent, key)
         if is_value(value):
@@ -394,8 +402,6 @@ class Reads:
         elif kind in _WRAPPED:
             for name in _WRAPPED[kind]:
                 self.link(getattr(value, name), source)
-            for part in (value.args, value.keywords) if kind is functools.partial else ():
-                self.contents(self.link(part, source))
         return source
 
 
@@ -440,6 +446,8 @@ def is_same(target: Source, now: Any) -> bool:
             return False
     if type(was) is MethodType:
         return was.__func__ is now.__func__ and was.__self__ is now.__self__
+    if type(was) is functools.partial:
+        return not target.is_fixed
     is_plain = isinstance(was, CONTAINERS) or hasattr(was, "__dict__") or hasattr(was, "__slots__")
     return is_plain and not (target.is_fixed or isinstance(was, Tensor) or callable(was))
 
