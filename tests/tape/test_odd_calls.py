@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from te_graph_runtime import graph_step
+from te_graph_runtime._dispatch import report
 from tests.steps import UNITS, WHOLE, mlp
-from tests.support import DEVICE, WIDTH
+from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import checked
 
 Size = collections.namedtuple("Size", "rows columns")
@@ -104,3 +106,27 @@ def test_a_callback_of_the_collector_ends_no_graph():
         assert "Graphs end at" not in str(checked(body))
     finally:
         gc.callbacks.remove(callback)
+
+
+def test_a_single_short_batch_is_not_worth_a_line_of_the_report():
+    @graph_step
+    def step(x):
+        x.sum().item()
+        return x[: rows.pop()].cos()
+
+    rows = [3, *[4] * 16]
+    while rows:
+        step(randn())
+    assert step.stats.replays and "new each time" not in str(step)
+
+
+def test_the_report_gives_only_the_first_calls_with_one_reason():
+    @graph_step
+    def step(x):
+        reads = int, float, bool, complex, repr, torch.Tensor.item, torch.Tensor.tolist
+        return [read(x.sum()) for read in reads], f"{x.mean():.1f}", x.nonzero()
+
+    for _ in range(12):
+        step(randn())
+    assert str(step).count("reads a value from the GPU.") == report.MOST_ALIKE, step
+    assert "2 more calls, for the same reason" in str(step)

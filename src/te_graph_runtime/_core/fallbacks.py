@@ -68,7 +68,10 @@ FOR_MODELS: Advice = {
     Cause.WARMUP: "Pad to fewer shapes, as a collator does with pad_to_multiple_of",
     Cause.CAPTURE_TIME: "Pad to fewer shapes, as a collator does with pad_to_multiple_of",
     Cause.UNCAPTURABLE: "Only that part runs eagerly, so change it only if it takes much time",
-    Cause.STRUCTURE: "Pass tensors in tuples, lists or dicts; for a KV cache, use_cache=False",
+    Cause.STRUCTURE: (
+        "Pass tensors in tuples, lists or dicts. To train without a KV cache, build the model from"
+        " a config with use_cache=False"
+    ),
     Cause.CONSTANT: "Pass it as a tensor on the GPU",
     Cause.HOOK: "A larger part is graphed once that hook is gone",
     Cause.ORDER: "Run a forward that gets no backward under torch.no_grad()",

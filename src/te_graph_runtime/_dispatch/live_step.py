@@ -135,18 +135,19 @@ class LiveStep(StepRunner):
         stats: Stats,
     ) -> Any:
         """Make a call on the tape, if that takes it for this `subject`, or else with the units."""
+        self.learner.calls += self._is_always_live and stats is self.stats
+        self.learner.is_review_due()
         if subject is not None and self.live.takes(subject, self.name, self.stats, (args, kwargs)):
             try:
                 return self.units.run(
                     functools.partial(self.live.run, subject, stats, function, args, kwargs)
                 )
             finally:
-                self.tier = self.live.tier or self.tier
+                is_partial = self.tier is Tier.EAGER and self.live.account.tally.replayed
+                self.tier = self.live.tier or (Tier.UNITS if is_partial else self.tier)
         if (obstacle := self.live.obstacle) is not None:
             self.tier, self.learner.reasons[obstacle.cause] = Tier.EAGER, obstacle
         stats.eager[Cause.WARMUP if obstacle is None else obstacle.cause] += 1
-        self.learner.calls += self._is_always_live and stats is self.stats
-        self.learner.is_review_due()
         if not self.live.needs_parts(subject):
             return function(*args, **kwargs)
         self.tier = Tier.UNITS if self.units.trees else Tier.EAGER

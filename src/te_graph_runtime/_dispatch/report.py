@@ -20,6 +20,8 @@ from .unit_tree import UnitTree
 
 #: A line of the program is listed if it has mattered within this many runs.
 RECENT = 64
+#: So many lines are listed for one reason.
+MOST_ALIKE = 6
 _NO_CALLS = (
     "Nothing that could get a graph has been called yet. One of torch's single layers, such as a"
     " Linear, gets none by itself. Calls that torch.compile traces do not count either: to graph a"
@@ -93,8 +95,11 @@ def _of_live(live: LiveRunner, obstacles: Iterable[Mismatch], eager: list[str]) 
         )
 
     def noted(kind: Kind, runs: int) -> list[str]:
-        found = (_with_line(words, line) for words, line in account.recent(kind, runs))
-        return [f"  {each}." for each in dict.fromkeys(found)]
+        """Of the notes with one reason it gives the first few."""
+        alike: dict[str, list[str]] = defaultdict(list)
+        for words, line in account.recent(kind, runs):
+            alike[words.partition(", as ")[2] or words].append(f"  {_with_line(words, line)}.")
+        return [line for each in alike.values() for line in _shortened(each)]
 
     inner = (each for reasons in live.tape.skipper.live.values() for each in reasons)
     why = dict.fromkeys(f"  {each}." for each in (*obstacles, *inner))
@@ -105,6 +110,12 @@ def _of_live(live: LiveRunner, obstacles: Iterable[Mismatch], eager: list[str]) 
     yield from _section(
         "Eager", [*eager, *noted(Kind.EAGER, RECENT), *noted(Kind.NEW, 1), *refused]
     )
+
+
+def _shortened(lines: Sequence[str]) -> Sequence[str]:
+    if len(lines) <= MOST_ALIKE + 1:
+        return lines
+    return *lines[:MOST_ALIKE], f"  {len(lines) - MOST_ALIKE} more calls, for the same reason."
 
 
 def _with_line(words: str, line: str) -> str:

@@ -20,7 +20,7 @@ class Kind(enum.Enum):
     #: A segment ends there, though nothing is launched eagerly for it.
     CUT = enum.auto()
     EAGER = enum.auto()
-    #: Its call had not been seen before.
+    #: Its call had not been seen before, in more than one run of late.
     NEW = enum.auto()
 
 
@@ -56,6 +56,7 @@ class Account:
         self.runs, self.tally, self._last_without_news = 0, Tally(), 0
         #: By its kind, its words and its line, the last run in which each note held.
         self.notes: dict[tuple[Kind, str, str], int] = {}
+        self._novelties: dict[tuple[Kind, str, str], int] = {}
 
     @property
     def is_out_of_step(self) -> bool:
@@ -71,6 +72,10 @@ class Account:
 
     def note(self, kind: Kind, words: str, line: str | None = None) -> None:
         key = kind, words, known_code.present_line() if line is None else line
+        if kind is Kind.NEW:  # Once may be a short last batch.
+            earlier, self._novelties[key] = self._novelties.get(key, 0), self.runs
+            if not self.runs - FIRST_RUNS < earlier < self.runs:
+                return
         if key not in self.notes and len(self.notes) >= REMEMBERED_NOTES:
             del self.notes[min(self.notes, key=self.notes.__getitem__)]
         self.notes[key] = self.runs
