@@ -108,13 +108,15 @@ def test_a_run_is_eagers(name, tmp_path):
 
 
 @pytest.fixture
-def without_tf32(monkeypatch):
-    """With torch_compile, transformers would turn it on for all later tests."""
+def tf32_turned_off_again(monkeypatch):
+    """With torch_compile, transformers and Accelerate each turn it on, for all later tests."""
     monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("without_tf32")
+@pytest.mark.usefixtures("tf32_turned_off_again")
 @pytest.mark.parametrize("option", ["fp16", "torch_compile"])
 def test_a_run_that_needs_a_gpu(option, tmp_path):
     def run(trainer):
