@@ -197,7 +197,7 @@ def test_a_release_that_is_not_known_has_its_model_graphed(tmp_path, monkeypatch
         raise trainers.Unknown("its Trainer has no `training_step`")
 
     monkeypatch.setattr(trainers, "methods_of", lacking)
-    with pytest.warns(FallbackWarning, match="no `training_step`.*as by graph_model"):
+    with pytest.warns(FallbackWarning, match="^Trainer: .*no `training_step`.*as by graph_model"):
         handle = graph_trainer(trainer := trainer_for(tmp_path, max_steps=20))
     trainer.train()
     assert handle.stats.replays >= 6, handle

@@ -34,12 +34,13 @@ class LiveStep(StepRunner):
         function: Callable[..., Any],
         driver: Callable[..., Any],
         options: Mapping[str, Any],
+        name: str | None = None,
         expects_many_shapes: bool = False,
     ) -> None:
         """`options` are the keywords of `graph_step`."""
         memory_pressure.collect_earlier_handles()
         budget = MemoryBudget(options["memory_budget"], expects_many_shapes)
-        super().__init__(function, options, StepPool(budget))
+        super().__init__(function, options, StepPool(budget), name)
         # Between the graphs of modules the host is what takes the time, so no trial would pay.
         branches = None if options["branches"] == "auto" else options["branches"]
         self.units = Units(

@@ -68,8 +68,9 @@ class LiveTrainer(LiveStep):
         options: Mapping[str, Any],
     ) -> None:
         """`options` are the keywords of `graph_trainer`."""
-        super().__init__(passed_on, driver, options, not trainers.is_lightnings(trainer))
-        self.name, self.padding, self._trainer = type(trainer).__name__, Padding(), trainer
+        name, has_many_shapes = type(trainer).__name__, not trainers.is_lightnings(trainer)
+        super().__init__(passed_on, driver, options, name, has_many_shapes)
+        self.padding, self._trainer = Padding(), trainer
         self._is_always_live, self._options = True, options
         self._clippings: dict[str, _Clipping] = {}
         self._gain = GainCheck()
@@ -239,8 +240,8 @@ class ModelOnly(LiveStep):
         self, trainer: Any, lack: str, driver: Callable[..., Any], options: Mapping[str, Any]
     ) -> None:
         self._tree: LiveTree | None = None
-        super().__init__(passed_on, driver, options)
-        self.name, self._trainer = type(trainer).__name__, trainer
+        super().__init__(passed_on, driver, options, type(trainer).__name__)
+        self._trainer = trainer
         self._make_tree = functools.partial(
             LiveTree, driver, options=options, budget=self.graphs.budget
         )
