@@ -130,3 +130,24 @@ def test_the_report_gives_only_the_first_calls_with_one_reason():
         step(randn())
     assert str(step).count("reads a value from the GPU.") == report.MOST_ALIKE, step
     assert "2 more calls, for the same reason" in str(step)
+
+
+def test_the_report_gives_every_eager_call():
+    @graph_step
+    def step(x):
+        mask = x > 0
+        x.nonzero()
+        x.argwhere()
+        x.unique()
+        x.unique_consecutive()
+        x.masked_select(mask)
+        x[mask]
+        torch.where(mask)
+        mask.flatten().long().bincount()
+        return x.cos().sin()
+
+    for _ in range(12):
+        step(randn())
+    eager = str(step).partition("Eager:")[2]
+    assert step.stats.replays + step._runner.live.account.tally.replayed
+    assert eager.count(", as ") == 8, step

@@ -20,7 +20,7 @@ from .unit_tree import UnitTree
 
 #: A line of the program is listed if it has mattered within this many runs.
 RECENT = 64
-#: So many lines are listed for one reason.
+#: So many of the places at which graphs end are listed for one reason.
 MOST_ALIKE = 6
 _NO_CALLS = (
     "Nothing that could get a graph has been called yet. One of torch's single layers, such as a"
@@ -95,27 +95,29 @@ def _of_live(live: LiveRunner, obstacles: Iterable[Mismatch], eager: list[str]) 
         )
 
     def noted(kind: Kind, runs: int) -> list[str]:
-        """Of the notes with one reason it gives the first few."""
-        alike: dict[str, list[str]] = defaultdict(list)
-        for words, line in account.recent(kind, runs):
-            alike[words.partition(", as ")[2] or words].append(f"  {_with_line(words, line)}.")
-        return [line for each in alike.values() for line in _shortened(each)]
+        return [f"  {_with_line(words, line)}." for words, line in account.recent(kind, runs)]
 
     inner = (each for reasons in live.tape.skipper.live.values() for each in reasons)
     why = dict.fromkeys(f"  {each}." for each in (*obstacles, *inner))
     refused = [f"  {name}: {reason}." for name, reason in live.refusals()]
     yield from _section("Skipped", [_any_number(each) for each in noted(Kind.SKIPPED, RECENT)])
     yield from _section("Live, because", list(why))
-    yield from _section("Graphs end at", noted(Kind.CUT, RECENT))
+    yield from _section("Graphs end at", _shortened(noted(Kind.CUT, RECENT)))
     yield from _section(
         "Eager", [*eager, *noted(Kind.EAGER, RECENT), *noted(Kind.NEW, 1), *refused]
     )
 
 
-def _shortened(lines: Sequence[str]) -> Sequence[str]:
-    if len(lines) <= MOST_ALIKE + 1:
-        return lines
-    return *lines[:MOST_ALIKE], f"  {len(lines) - MOST_ALIKE} more calls, for the same reason."
+def _shortened(lines: Sequence[str]) -> list[str]:
+    """Keep the first few of the lines that give one reason."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for line in lines:
+        alike[line.rpartition(", as ")[2]].append(line)
+    for some in alike.values():
+        if (more := len(some) - MOST_ALIKE) > 1:
+            last = f"{some[MOST_ALIKE - 1]} So do {more} more calls, for the same reason."
+            some[MOST_ALIKE - 1 :] = [last]
+    return [line for some in alike.values() for line in some]
 
 
 def _with_line(words: str, line: str) -> str:
