@@ -111,14 +111,14 @@ def inference_call(name, workload):
 
 
 @functools.cache
-def _side_stream():
+def side_stream():
     """cuBLAS keeps a workspace for each stream, so all graphs are captured on one."""
     return torch.cuda.Stream()
 
 
 def as_graphs(*functions):
     """Capture functions that run in turn into one pool, and return what replays each."""
-    graphs, stream = [torch.cuda.CUDAGraph() for _ in functions], _side_stream()
+    graphs, stream = [torch.cuda.CUDAGraph() for _ in functions], side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for function in 3 * functions:

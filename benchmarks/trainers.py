@@ -1,6 +1,7 @@
 """Time whole runs under a trainer, captures included, and compare their losses with eager's."""
 
 import argparse
+import functools
 import gc
 import itertools
 import tempfile
@@ -62,10 +63,9 @@ def timed(trainer, who):
 def under_transformers(build, rows, multiple, shortest=8, longest=128):
     """Lengths are padded to a `multiple`. Without one, no length recurs."""
 
-    def collate(batch):
+    def collate(is_classifier, batch):
         tokens = nn.utils.rnn.pad_sequence([each["input_ids"] for each in batch], batch_first=True)
         tokens = nn.functional.pad(tokens, (0, -tokens.shape[1] % (multiple or 1)))
-        is_classifier = build is models.bert_model
         labels = tokens[:, 0] % 2 if is_classifier else tokens.masked_fill(tokens == 0, -100)
         return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": labels}
 
@@ -79,7 +79,8 @@ def under_transformers(build, rows, multiple, shortest=8, longest=128):
         )
         with torch.device("cuda"):
             model = build()
-        return timed(transformers.Trainer(model, options, collate, documents), who)
+        collator = functools.partial(collate, "Classification" in type(model).__name__)
+        return timed(transformers.Trainer(model, options, collator, documents), who)
 
     return run
 

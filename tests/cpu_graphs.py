@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 _get_rng_state, _set_rng_state = torch.get_rng_state, torch.set_rng_state
+_resize = torch.UntypedStorage.resize_
 _capturing = []
 _pools = {}
 _reservations = weakref.WeakValueDictionary()
@@ -64,6 +65,37 @@ def _finished(func, *args, **kwargs):
     return result
 
 
+def _pretended(func, args, kwargs):
+    """Return what a collective would, with no word to the other ranks: a capture launches none."""
+    name, named = (
+        func.name(),
+        dict(zip((a.name for a in func._schema.arguments), args, strict=False)),
+    )
+    if not name.startswith("c10d::"):
+        if "wait_tensor" in name or name.endswith("_"):
+            return args[0]
+        meta = tree_map(lambda t: t.to("meta") if isinstance(t, torch.Tensor) else t, args)
+        return tree_map(lambda t: torch.zeros_like(t, device="cpu"), func(*meta, **kwargs))
+    (future := torch.futures.Future()).set_result(tree_leaves(next(iter(named.values()))))
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return (args[0], work) if len(func._schema.returns) > 1 else work
+
+
+def _resized(storage, size):
+    """FSDP frees and allocates a parameter by resizing its storage. The pool keeps that memory."""
+    from te_graph_runtime._compat import storages
+
+    with _disable_current_modes():
+        if _capturing and not size:
+            storages.swap_memory(storage, keeper := torch.UntypedStorage(storage.nbytes()))
+            _capturing[-1].allocated[keeper.data_ptr()] = keeper
+            _capturing[-1].operations.append(functools.partial(keeper.fill_, 0xFF))
+        _resize(storage, size)
+        if _capturing and size:
+            _capturing[-1].allocated[storage.data_ptr()] = storage
+    return storage
+
+
 def _waits(func, args):
     """Say whether an operator needs a value on the host, to return it or to size its result."""
     if func is torch.ops.aten.index.Tensor:
@@ -84,6 +116,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor, say: its own operators come here next.
         if _waits(func, args):
@@ -96,7 +130,8 @@ class _Recorder(TorchDispatchMode):
                 self.originals[address] = storage, storage.clone()
         call = list(tree_map(_alias, (args, kwargs)))
         self.calls[len(self.operations)] = call
-        result = _finished(func, *args, **kwargs)
+        is_collective = "c10d" in func.namespace
+        result = _pretended(func, args, kwargs) if is_collective else func(*args, **kwargs)
         if allocated := {a: s for a, s in _storages(result).items() if a and a not in inputs}:
             for storage in self._reservation.newly_freed():
                 self.operations.append(functools.partial(storage.fill_, 0xFF))
@@ -250,7 +285,7 @@ def _recorded_set_rng_state(state):
 
 
 def install():
-    from te_graph_runtime._compat import cuda, kernel_scalars
+    from te_graph_runtime._compat import cuda, distributed, kernel_scalars
     from te_graph_runtime._tracing import known_code
 
     known_code.ROLES[__name__] = known_code.Role.KNOWN
@@ -262,7 +297,8 @@ def install():
         return 0, next(_numbers)
 
     torch.get_rng_state, torch.set_rng_state = _recorded_get_rng_state, _recorded_set_rng_state
-    torch._C._graph_pool_handle = pool_handle
+    torch._C._graph_pool_handle, torch.UntypedStorage.resize_ = pool_handle, _resized
+    distributed.CAPTURABLE_BACKENDS.add("ProcessGroupGloo")
     for backend in (torch.cuda, torch.xpu):  # Each would format the whole stack for every seed.
         backend.manual_seed_all = lambda seed: None
     vars(torch.cuda).update(

@@ -95,6 +95,7 @@ class Cause(StrEnum):
     NO_GAIN = "no_gain"
     COLLECTIVE = "collective"
     OVERLAP = "overlap"
+    UNSETTLED = "unsettled"
     THREAD = "thread"
 
 

@@ -31,7 +31,7 @@ def train(model, no_sync=lambda _: contextlib.nullcontext()):
 
 def ddp():
     whole, split = [""], ["stack.0", "stack.1", "middle", "last"]
-    cases = [(0, 25, 0, whole), (1, 25, 1, whole), (0, 1.5e-3, 1, split), (1, 1.5e-3, 0, split)]
+    cases = [(0, 25, 0, whole), (1, 25, 1, whole), (0, 1.5e-4, 1, split), (1, 1.5e-4, 0, split)]
     for wrap_first, bucket_size, direct, units in cases:
         model, twin = build()
         options = {"on_fallback": "error", "direct_param_grads": bool(direct)}

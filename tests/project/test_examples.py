@@ -19,6 +19,7 @@ ENDINGS_ON_A_GPU = {
     "train_gpt": "of eager after 2400 replays.",
     "train_lightning": "on the right spiral.",
     "train_ppo": "The agent has learned to balance",
+    "train_ranks": "The loss fell",
 }
 
 
@@ -31,7 +32,10 @@ def save_a_small_model(folder):
 def test_example(name, tmp_path):
     steps = {"finetune_lora": 3, "finetune_trainer": 24}.get(name)
     arguments = [save_a_small_model(tmp_path), "--steps", steps] if steps else []
-    output = python(ROOT / "examples" / f"{name}.py", *arguments).stdout
+    launcher = []
+    if name == "train_ranks":
+        launcher, arguments = ["-m", "torch.distributed.run", "--standalone"], ["--sharded"]
+    output = python(*launcher, ROOT / "examples" / f"{name}.py", *arguments).stdout
     print(output)
     expected = ENDINGS_ON_A_GPU[name] if DEVICE == "cuda" else "There is no CUDA device"
     assert expected in output.splitlines()[-1]

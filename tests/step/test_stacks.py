@@ -1,19 +1,12 @@
-"""Steps of real models: transformers, PEFT, torch.compile, TE's FP8 and DDP."""
-
-import contextlib
+"""Steps of real models: transformers, PEFT, torch.compile and TE's FP8."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn, optim
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.nn.parallel import DistributedDataParallel
 
 from tests import transformer_models
-from tests.ranks import on_ranks
-from tests.steps import PARTS, UNITS, compared, losses, mlp, plain_step, state_of
-from tests.support import DEVICE, WIDTH, randn
-from tests.training import Net
+from tests.steps import compared, losses, mlp, plain_step, state_of
+from tests.support import DEVICE, randn
 
 pytestmark = pytest.mark.slow
 SHIFT = 0.0
@@ -101,95 +94,6 @@ def test_tes_fp8_layers(recipe):
     assert compared(program, tolerance=0).stats.replays >= 22
 
 
-def ddp():
-    """Rank 0 has one shape and rank 1 has two, so one replays while the other does not."""
-    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
-
-        def program(wrap, options=options):
-            net = Net()
-            if options.get("find_unused_parameters"):
-                net.unused = nn.Linear(2, 2, device=DEVICE)
-            model = DistributedDataParallel(net, bucket_cap_mb=1e-3, **options)
-            optimizer, history = optim.SGD(model.parameters(), 0.02), []
-
-            @wrap
-            def step(x, update):
-                with contextlib.nullcontext() if update else model.no_sync():
-                    (loss := model(x).square().mean()).backward()
-                if update:
-                    optimizer.step()
-                    optimizer.zero_grad()
-                return loss.detach()
-
-            torch.manual_seed(1 + dist.get_rank())
-            for index in range(48):
-                rows = 4 + dist.get_rank() * (index // 2 % 2)
-                history.append(step(randn(rows, WIDTH), update=index % 2 == 1))
-            return history, state_of(net)
-
-        assert compared(program, PARTS, audit=not options).stats.replays >= 24
-
-
-def ddp_as_people_build_it():
-    on_the_gpu = DEVICE == "cuda"
-    ways = {
-        "device_ids": {"device_ids": [0] if on_the_gpu else None},
-        "a device": {"device_ids": [torch.device("cuda:0")], "output_device": 0}
-        if on_the_gpu
-        else {},
-        "static": {"static_graph": True},
-        "side stream": {},
-        "hooks": {},
-        "compressed": {},
-    }
-    for way, options in ways.items():
-
-        def program(wrap, way=way, options=options):
-            net, stream = Net(), torch.cuda.Stream()
-            for parameter in net.parameters() if way == "hooks" else ():
-                parameter.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
-                parameter.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(2), None)[1])
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream) if way == "side stream" else contextlib.nullcontext():
-                model = DistributedDataParallel(net, **options)
-            torch.cuda.synchronize()
-            if way == "compressed":
-                model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-            optimizer = optim.SGD(model.parameters(), 0.02)
-
-            @wrap
-            def step(x):
-                optimizer.zero_grad()
-                loss = model(x).square().mean()
-                if on_the_gpu:  # So that a reducer that does not wait is sure to come too early.
-                    torch.cuda._sleep(2_000_000)
-                loss.backward()
-                optimizer.step()
-                return loss.detach()
-
-            torch.manual_seed(1 + dist.get_rank())
-            return losses(step, 16), state_of(net)
-
-        assert compared(program, PARTS).stats.replays >= 6, way
-
-
-def own_collective():
-    @torch.library.custom_op("tests::summed", mutates_args=())
-    def summed(value: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := value.clone())
-        return total
-
-    for reduce, is_ddp in ((dist.all_reduce, False), (summed, False), (summed, True)):
-
-        def program(wrap, reduce=reduce, is_ddp=is_ddp):
-            model = DistributedDataParallel(mlp()) if is_ddp else mlp()
-            inner = plain_step(model, optim.SGD(model.parameters(), 0.02))
-            torch.manual_seed(1 + dist.get_rank())
-            return losses(wrap(lambda x: (loss := inner(x), reduce(loss))))
-
-        assert "communicates with other ranks" in str(compared(program, UNITS))
-
-
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_a_model_and_an_optimizer_from_accelerate(accumulation):
     accelerate = pytest.importorskip("accelerate")
@@ -215,8 +119,3 @@ def test_a_model_and_an_optimizer_from_accelerate(accumulation):
         return history, state_of(net, optimizer)
 
     assert compared(program, tolerance=0).stats.replays >= 24
-
-
-@pytest.mark.long
-def test_on_two_ranks():
-    on_ranks(ddp, ddp_as_people_build_it, own_collective)

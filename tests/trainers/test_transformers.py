@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import itertools
+import os
 import pickle
 import weakref
 
@@ -16,6 +17,7 @@ from te_graph_runtime import FallbackWarning, describe, graph_trainer
 from te_graph_runtime._compat import cuda, trainers
 from te_graph_runtime._dispatch import eager_cost
 from tests import launches, transformer_models
+from tests.ranks import on_ranks
 from tests.steps import WHOLE, same
 from tests.support import DEVICE
 
@@ -422,3 +424,19 @@ def test_sentence_transformers(tmp_path):
         return library.SentenceTransformerTrainer(model, options, rows, loss=loss)
 
     compared(make)
+
+
+def on_this_rank(folder, options, tier):
+    rank = str(torch.distributed.get_rank())
+    size = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1" if DEVICE == "cuda" else "2"}
+    os.environ.update(size, RANK=rank, LOCAL_RANK="0", MASTER_ADDR="localhost", MASTER_PORT="1")
+    options = {"max_steps": 40, "data": documents(400), **options}
+    handle = compared(lambda: trainer_for(folder, **options), least=1)
+    assert handle.stats.share_replayed >= 0.8 and handle.tier == tier, handle
+
+
+@pytest.mark.long
+def test_a_run_on_two_ranks_is_eagers(tmp_path):
+    accumulation = {"gradient_accumulation_steps": 2, "ddp_find_unused_parameters": False}
+    cases = ({}, WHOLE), ({"build": "llama", **accumulation}, WHOLE)
+    on_ranks(*(functools.partial(on_this_rank, tmp_path, *case) for case in cases))

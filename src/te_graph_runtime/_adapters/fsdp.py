@@ -8,14 +8,13 @@ costs the memory of the largest layer and not of all.
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import distributed, torch_private
+from .._compat import dtensors, fsdp2, torch_private
 from .._core import memory
 from .._graphs.shared_buffers import SharedBuffers
 from ..errors import CaptureError
@@ -37,7 +36,7 @@ class Staging:
     def __init__(self, parameters: Sequence[Tensor], buffer: Tensor) -> None:
         self.parameters, self.views, offset = list(parameters), [], 0
         #: Their data. Under tensor parallelism, that is this rank's part.
-        self.locals = list(map(distributed.local_shard, parameters))
+        self.locals = list(map(dtensors.local_shard, parameters))
         for local in self.locals:
             start = offset // local.element_size()
             self.views.append(memory.over(buffer.untyped_storage(), local, start))
@@ -47,11 +46,6 @@ class Staging:
         if not self.locals[0].untyped_storage().nbytes():
             raise RuntimeError("The layer is sharded: call it as layer(...), so FSDP's hooks run.")
         torch_private.foreach_copy(self.views, self.locals)
-
-
-def is_sharded(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
 def parameter_refs(module: nn.Module) -> list[ParameterRef]:
@@ -65,7 +59,7 @@ def prepared(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Staging]]
     with contextlib.ExitStack() as stack:
         unsharded = {}
         for module in dict.fromkeys(modules):
-            if is_sharded(module):
+            if fsdp2.is_sharded(module):
                 sharded: Any = module
                 sharded.unshard()
                 unsharded[module] = parameter_refs(module)
@@ -124,7 +118,7 @@ def _staged(
 
 
 def _padded_size(parameter: Tensor) -> int:
-    if not memory.is_plain(parameter := distributed.local_shard(parameter)):
+    if not memory.is_plain(parameter := dtensors.local_shard(parameter)):
         raise CaptureError(
             f"An unsharded parameter is a {type(parameter).__name__}. Only plain tensors can be"
             " staged, so FP8 all-gather is not supported."
@@ -134,7 +128,7 @@ def _padded_size(parameter: Tensor) -> int:
 
 def _refuse_nested(module: nn.Module) -> None:
     for name, child in module.named_modules():
-        if name and is_sharded(child):
+        if name and fsdp2.is_sharded(child):
             raise CaptureError(
                 f"`{name}` inside {type(module).__name__} is sharded on its own, and a graph cannot"
                 " hold its all-gather. Graph the innermost fully_shard modules."

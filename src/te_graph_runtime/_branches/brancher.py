@@ -29,7 +29,6 @@ AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.005, 16
 #: for all its readers. So a capture holds on to the memory that was used last: this many bytes in
 #: one pool, and in all pools of a handle.
 HELD_BYTES, ALL_HELD_BYTES = 96 << 20, 256 << 20
-COLLECTIVES = "it communicates with other ranks, so it cannot have a trial alone"
 _NO_GAIN = "branches do not make it faster"
 _OVER = object()
 
@@ -133,9 +132,7 @@ class Brancher:
                     yield self._log
             finally:
                 self._log.let_go()
-        if self._log.has_collectives:
-            self.decline(COLLECTIVES)
-        elif not allocations.allocated:
+        if not allocations.allocated:
             self.decline("the allocator's history is limited to too few entries")
 
     def _launch(self) -> None:
@@ -155,7 +152,11 @@ class Brancher:
             topology = Topology(self._graph.raw_cuda_graph(), log.operators, allocations)
             if reason := _why_serial(topology):
                 self.outcome = Outcome(reason=reason)
-            elif not (log.is_undoable and self._rehearse(topology, log, allocations)):
+            elif not (
+                log.is_undoable
+                and topology.has_only_plain_nodes
+                and self._rehearse(topology, log, allocations)
+            ):
                 self._real_trial = self._time_real_launches(topology)
         logger.info(
             "A trial of branches took %.2f s: %s.", time.perf_counter() - start, self.outcome
@@ -232,8 +233,8 @@ class Brancher:
 
 
 def _why_serial(topology: Topology) -> str | None:
-    if not topology.has_only_plain_nodes:
-        return "it has events, host calls or allocations among its nodes"
+    if not topology.can_be_rewired:
+        return "it has allocations or other graphs among its nodes"
     chains = (scheduler.critical_path(s.needs, [1] * len(s.needs)) for s in topology.stretches)
     if sum(map(len, chains)) == sum(len(stretch.needs) for stretch in topology.stretches):
         return "no two of its operators are known to be independent"

@@ -103,6 +103,11 @@ class Topology:
     def has_only_plain_nodes(self) -> bool:
         return set(self._types.values()) <= set(NodeType)
 
+    @property
+    def can_be_rewired(self) -> bool:
+        """The nodes that are not plain belong to no stretch, and so keep their edges."""
+        return set(self._types.values()) <= {*NodeType, *driver.HOST_AND_EVENT_NODES}
+
     def groups(self) -> list[list[int]]:
         """Return all nodes in order, with those of each operator of a stretch together."""
         firsts = {node: g[0] for stretch in self.stretches for g in stretch.groups for node in g}

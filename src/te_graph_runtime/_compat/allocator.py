@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from . import storages
+
 _C: Any = torch._C
 #: A mark is an allocation of this many bytes on a stream of its own.
 _MARK_SIZE = 509
@@ -90,5 +92,5 @@ class AllocationLog:
 def tensor_at(start: int, end: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
     """Return a flat tensor over memory of this device that it does not keep allocated."""
     device = torch.device("cuda", torch.cuda.current_device())
-    storage = _C._construct_storage_from_data_pointer(start, device, end - start)
+    storage = storages.over(start, end, device)
     return torch.empty(0, dtype=dtype, device=device).set_(storage)

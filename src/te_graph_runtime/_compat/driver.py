@@ -18,6 +18,8 @@ _OLDEST = 12040
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _MEMCPY_PARAMETERS_SIZE = 200
 _NON_BLOCKING = 1
+#: The kinds of node that NCCL adds beside its kernels.
+HOST_AND_EVENT_NODES = 3, 6, 7
 
 
 class NodeType(enum.IntEnum):

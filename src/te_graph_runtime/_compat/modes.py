@@ -87,7 +87,7 @@ def schema_of(operator: Any) -> Schema:
         written.update(("running_mean", "running_var"))
     is_copy = name in ("aten::copy_", "aten::_to_copy")
     may_draw = torch.Tag.nondeterministic_seeded in operator.tags
-    traits = is_view, is_copy, may_draw, "c10d" in operator.namespace
+    traits = is_view, is_copy, may_draw, "c10d" in operator.namespace or "group_name" in names
     return Schema(names, frozenset(() if is_view else written), *traits, name)
 
 
@@ -188,6 +188,11 @@ def has_compiled_code() -> bool:
 def is_intercepted() -> bool:
     """Say whether a dispatch mode, such as a FLOP counter, wants to see each operator."""
     return bool(_C._len_torch_dispatch_stack())
+
+
+def is_faking() -> bool:
+    """Say whether operators only work out shapes, as they do for a DTensor's first such call."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_watched() -> bool:

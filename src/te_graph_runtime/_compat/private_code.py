@@ -25,12 +25,17 @@ KNOWN = _in_torch(
     _C _VF _classes _custom_op _decomp _guards _higher_order_ops _inductor _jit_internal _library
     _linalg_utils _logging _lowrank _native _ops _prims _prims_common _refs _sources _subclasses
     _tensor _utils _utils_internal _vmap_internals accelerator amp.autocast_mode autograd compiler
-    cpu cuda distributed fft functional fx.experimental fx._symbolic_trace jit library linalg masked
+    cpu cuda fft functional fx.experimental fx._symbolic_trace jit library linalg masked
     nested nn._reduction nn.attention nn.functional nn.grad nn.init nn.modules.utils nn.parallel
     nn.parameter nn.utils.clip_grad onnx overrides profiler signal sparse special storage
     torch_version types utils._device utils._foreach_utils utils._pytree utils._cxx_pytree
     utils._python_dispatch utils._stats utils._mode_utils utils._traceback utils.hooks
     utils.dlpack utils._ordered_set utils._config_module utils._sympy
+
+    distributed._composable_state distributed._functional_collectives distributed._local_tensor
+    distributed._mesh_layout distributed._pycute distributed.c10d_logger distributed.device_mesh
+    distributed.distributed_c10d distributed.fsdp._fully_shard distributed.nn distributed.tensor
+    distributed.utils
     """
 )
 #: They call a function that they are given, with the arguments that they are given.
@@ -43,7 +48,7 @@ FORWARDING = _in_torch(
 #: The transforms of ``torch.func``, which also take their arguments apart.
 TRANSFORMS = "torch._functorch."
 #: The parts of those that do more.
-TRACED = _in_torch("cuda.memory cuda.random accelerator.memory distributed.checkpoint")
+TRACED = _in_torch("cuda.memory cuda.random accelerator.memory")
 SETUP = _in_torch("nn.modules.lazy")
 
 #: The methods of ``nn.Module`` whose work a trace knows.
@@ -76,10 +81,14 @@ _PLUMBING = """
 COMPILED_CALL = "_compiled_call_impl"
 #: The attribute in which a function from ``torch.compile`` has the original.
 COMPILED_FROM = "_torchdynamo_orig_callable"
+#: What a communication hook returns. Under NCCL, its callbacks run at once.
+FUTURE: type = _C.Future
+#: Through this, ranks talk on the host.
+STORE: Any = getattr(torch.distributed, "Store", ())
 #: The attribute that counts a tensor's changes in place.
 VERSION = "_version"
-#: Attributes that DDP sets as it runs.
-DDP_BOOKKEEPING = ("require_forward_param_sync",)
+#: Attributes of DDP that change as it runs, and that a step guards with the rest of its state.
+DDP_BOOKKEEPING = "require_forward_param_sync", "require_backward_grad_sync"
 
 #: The homes of operators, and of the methods of tensors, streams, nodes and process groups.
 _OPERATOR_HOMES = re.compile(

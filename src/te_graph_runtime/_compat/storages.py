@@ -19,8 +19,12 @@ _DataPtr = ctypes.c_size_t * 3
 
 def unowned(storage: UntypedStorage) -> UntypedStorage:
     """Return a storage over the same memory that does not keep it allocated."""
-    details = storage.data_ptr(), storage.device, storage.nbytes()
-    return _C._construct_storage_from_data_pointer(*details)  # type: ignore[no-any-return]
+    return over(start := storage.data_ptr(), start + storage.nbytes(), storage.device)
+
+
+def over(start: int, end: int, device: torch.device) -> UntypedStorage:
+    """Return such a storage between two addresses."""
+    return _C._construct_storage_from_data_pointer(start, device, end - start)  # type: ignore[no-any-return]
 
 
 def keep_attributes(holder: object, held: list[UntypedStorage]) -> None:

@@ -52,6 +52,7 @@ FROM_THE_SCALER = "grad_scale", "found_inf"
 #: -1 unless a backward pass is running on this thread.
 backward_id: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
+after_this_backward: Callable[[Callable[[], None]], None] = _engine.queue_callback
 #: False under ``torch.autograd.grad`` and ``backward(inputs=...)``.
 accumulates_everywhere: Callable[[], bool] = _engine.is_checkpoint_valid
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph

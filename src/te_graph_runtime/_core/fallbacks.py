@@ -87,6 +87,7 @@ FOR_MODELS: Advice = {
 }
 FOR_STEPS: Advice = {
     **FOR_MODELS,
+    **dict.fromkeys((Cause.COLLECTIVE, Cause.UNSETTLED), "docs/ranks.md says which steps replay"),
     Cause.OPTIMIZER: "docs/graph_step.md lists the optimizers whose step replays",
     Cause.TRAINER: "Upgrade te-graph-runtime, or use a release that docs/graph_trainer.md lists",
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import modes, storages, torch_private
+from .._compat import dtensors, modes, storages, torch_private
 
 _data_ptr = Tensor.data_ptr  # A step's capture wraps it.
 
@@ -17,6 +17,11 @@ _data_ptr = Tensor.data_ptr  # A step's capture wraps it.
 def is_plain(tensor: Tensor) -> bool:
     """Say whether a tensor is just strides over one storage."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+
+
+def is_plain_locally(tensor: Tensor) -> bool:
+    """Say whether it is plain, or a DTensor whose part on this rank is."""
+    return is_plain(dtensors.local_of(tensor) if dtensors.is_dtensor(tensor) else tensor)
 
 
 def parts(tensor: Tensor) -> Iterator[Tensor]:

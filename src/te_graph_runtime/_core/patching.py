@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 #: Stands for an attribute or an item that is not there.
@@ -50,13 +50,19 @@ def assigned(owner: Any, /, **values: Any) -> Iterator[None]:
 def patched(owner: Any, /, **values: Any) -> Iterator[None]:
     """Do the same with stand-ins, in whose place a trace or a guard sees what they replace."""
     table = table_of(owner)
-    for name, value in values.items():
+    with seen_through([(table, *item) for item in values.items()]), assigned(owner, **values):
+        yield
+
+
+@contextlib.contextmanager
+def seen_through(stand_ins: Sequence[tuple[Mapping[str, Any], str, Any]]) -> Iterator[None]:
+    """Whenever a table has this value under this key, a trace is to see what it has now."""
+    for table, name, value in stand_ins:
         _active.setdefault((id(table), name), []).append((value, table.get(name, MISSING)))
     try:
-        with assigned(owner, **values):
-            yield
+        yield
     finally:
-        for name in values:
+        for table, name, _ in stand_ins:
             _active[id(table), name].pop()
             if not _active[id(table), name]:
                 del _active[id(table), name]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat import distributed, modes, torch_private, transformers
+from .._compat import dtensors, modes, torch_private, transformers
 from .._core import memory
 from .._core.introspection import line_of
 from .._graphs import delayed_wgrad, diagnosis
@@ -17,8 +17,9 @@ from .._tracing.known_code import Role
 from .._tracing.python_trace import Refusal
 from ..errors import PACKAGE, Cause, Mismatch
 
-#: Under DDP, a unit may hold a bucket's worth of gradients, or this share of them all.
-DDP_SHARE = 1 / 4
+#: Under DDP, a unit may hold the gradients of so many buckets, or this share of them all. Smaller
+#: units would overlap more of the reduction, but each has a pool, which grows by 20 MiB at a time.
+DDP_BUCKETS, DDP_SHARE = 10, 1 / 4
 #: For these, a module is left to its parts. For any other cause, it runs live.
 FOR_PARTS = Cause.OVERLAP, Cause.COLLECTIVE, Cause.MEMORY, Cause.WARMUP
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -31,8 +32,6 @@ class Blockers:
 
     def __init__(self, name_of: Callable[[nn.Module], str]) -> None:
         self._name_of = name_of
-        #: Under DDP, a unit may hold this many bytes of gradients in any case.
-        self.least_ddp_bytes = 0
         #: The modules whose capture a hook of the user's inside them may have made fail.
         self._suspecting: set[nn.Module] = set()
         self._revealed: dict[tuple[object, bool], Mismatch] = {}
@@ -70,11 +69,11 @@ class Blockers:
                 yield Mismatch(Cause.UNCAPTURABLE, f"{name} has CUDA graphs from torch.compile")
             if delayed_wgrad.is_needed(child):
                 yield Mismatch(Cause.UNCAPTURABLE, f"{name} delays its weight gradients")
-            if any(distributed.local_shard(p) is not p for p in child.parameters(False)):
+            if any(dtensors.local_shard(p) is not p for p in child.parameters(False)):
                 yield Mismatch(Cause.COLLECTIVE, f"{name} has parameters that lie on several ranks")
         if ddp := torch_private.running_ddp():
             share = DDP_SHARE * memory.trainable_bytes(ddp)
-            limit = max(ddp.bucket_bytes_cap, share, self.least_ddp_bytes)
+            limit = max(DDP_BUCKETS * ddp.bucket_bytes_cap, share)
             if memory.trainable_bytes(module) > limit and any(True for _ in module.children()):
                 words = "one graph of it would keep DDP from reducing gradients in its backward"
                 yield Mismatch(Cause.OVERLAP, words)

@@ -24,9 +24,8 @@ from .._layers.findings import Findings
 from .._layers.plan import CapturePlan
 from .._layers.session import CaptureSession
 from .._tracing.python_trace import Refusal
-from .._tracing.storage_log import COMMUNICATES
 from .._tracing.undo import StateRestorer
-from ..errors import CaptureError
+from ..errors import CaptureError, Cause, Mismatch
 from .budget import BudgetedPool
 from .frontend import Frontend
 from .graphed_callable import GraphedCallable
@@ -168,5 +167,5 @@ class _NoCollectives(modes.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if modes.schema_of(func).is_collective:
-            raise Refusal(COMMUNICATES)
+            raise Refusal(Mismatch(Cause.COLLECTIVE, "it communicates with other ranks"))
         return func(*args, **(kwargs or {}))

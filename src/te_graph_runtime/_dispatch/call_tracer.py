@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .._adapters import fsdp
 from .._adapters.huggingface import LayerAdapter
-from .._compat import cuda, modes, switches, te, torch_private
+from .._compat import cuda, fsdp2, modes, switches, te, torch_private
 from .._core import fp8_state, trees
 from .._layers import static_inputs
 from .._tracing import generators, ledger
@@ -93,7 +93,7 @@ class CallTracer(Observer):
                 every_module.register_module_forward_hook(self._after, always_call=True)
             )
             # FSDP gathers parameters by writing to memory that it frees again.
-            is_sharded = any(map(fsdp.is_sharded, self._inside))
+            is_sharded = any(map(fsdp2.is_sharded, self._inside))
             self._memory = memory = self._undo.memory_trace(saves=not is_sharded)
             waits = WaitWatch(lambda: self.waiting.update(self._running))
             with modes.uncompiled(), waits, memory, python.watching():
@@ -111,7 +111,7 @@ class CallTracer(Observer):
         with modes.untraced():
             for child in module.modules():
                 self._undo.meet(child)
-                if fsdp.is_sharded(child):
+                if fsdp2.is_sharded(child):
                     self._undo.callback(child.reshard)  # type: ignore[arg-type]
 
     def _choose_what_to_undo(self) -> None:

@@ -188,6 +188,7 @@ class Learner:
         self._next_review, eager = self.calls + REVIEW_INTERVAL, self._stats.eager
         recent, self._eager_at_review = eager - self._eager_at_review, eager.copy()
         causes = [Cause.WARMUP, Cause.CAPTURE_TIME, Cause.ORDER, Cause.HOOK, Cause.STRUCTURE]
+        causes += [Cause.UNSETTLED]
         if sum(recent[cause] for cause in causes) > REVIEW_INTERVAL / 2 and not self.parts_replay():
             cause = max(causes, key=recent.__getitem__)
             if cause is Cause.WARMUP or cause not in self.reasons:

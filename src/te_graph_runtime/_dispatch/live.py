@@ -104,6 +104,7 @@ class LiveRunner:
             with threads.locked():
                 self.tape.recorder.forget()
                 self.tape.skipper.forget()
+                self.tape.module_calls.forget()
                 self.segments.forget()
             for each in [each for each in optimizers if dropped is None or id(each) in dropped]:
                 del optimizers[each]
@@ -135,8 +136,9 @@ class LiveRunner:
             self.obstacle = Mismatch(OLD_CASTS.cause, f"{OLD_CASTS}, and it uses one{line}")
             doubt = ", and its last call may have missed those" * (self.account.runs > 1)
             self._news.append((self.obstacle, f"It runs eagerly{doubt}"))
-        findings, self.tape.skipper.findings = self.tape.skipper.findings, []
-        self._news += ((each, "Its last replays may have been wrong") for each in findings)
+        for findings in (self.tape.skipper.findings, self.tape.module_calls.findings):
+            self._news += ((each, "Its last replays may have been wrong") for each in findings)
+            findings.clear()
         if tally.has_refusal and tally.cause is not Cause.NO_GAIN and admission.is_at_a_start:
             known = {each.cause for each, _ in self._news} | stats.fallbacks.keys()
             news = (each for _, each in self.refusals() if each.cause not in known)

@@ -13,7 +13,7 @@ from .._core.threads import Unlocked
 from .._steps.arguments import StepCall
 from .._steps.survey import StepSurvey
 from ..errors import Cause, Mismatch, Tier
-from . import collection, memory_pressure
+from . import collection, memory_pressure, ranks
 from .budget import MemoryBudget
 from .learner import NEVER_TWICE, REMEMBERED_KINDS
 from .live import LiveRunner
@@ -39,14 +39,15 @@ class LiveStep(StepRunner):
     ) -> None:
         """`options` are the keywords of `graph_step`."""
         memory_pressure.collect_earlier_handles()
+        ranks.allow_mixing()
         budget = MemoryBudget(options["memory_budget"], expects_many_shapes)
         super().__init__(function, options, StepPool(budget), name)
         # Between the graphs of modules the host is what takes the time, so no trial would pay.
         branches = None if options["branches"] == "auto" else options["branches"]
+        self.live = LiveRunner(driver, options, budget, self.reporter)
         self.units = Units(
             driver, {**options, "on_fallback": "silent", "branches": branches}, budget
         )
-        self.live = LiveRunner(driver, options, budget, self.reporter)
         self.learner.parts_replay = self.units.have_replayed
         #: By the outline of the calls that always run live, all the reasons for that.
         self.obstacles: dict[Hashable, Sequence[Mismatch]] = {}
@@ -114,12 +115,16 @@ class LiveStep(StepRunner):
             return result
         if reason.cause in _FALLBACKS:
             self.learner.report(reason, "Its Python runs on every call, and its parts get graphs")
-        self.units.cover(call.outline)
+        self._cover(call.outline)
         if call.objects:
             collection.before_each(self)
         is_only_one = len(self.obstacles) == 1 and not self.graphs.by_key
         self._is_always_live = is_only_one and not call.has_flags and call.outline in self.obstacles
         return Unlocked(self._run_live, call.args, call.kwargs, reason is NEVER_TWICE)
+
+    def _cover(self, outline: Hashable) -> None:
+        for root in self.units.cover(outline):
+            self.live.tape.module_calls.meet(root, type(root).__name__)
 
     def _run_live(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_new: bool = False

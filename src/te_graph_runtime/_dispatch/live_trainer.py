@@ -191,7 +191,7 @@ class LiveTrainer(LiveStep):
         owners = () if trainers.is_lightnings(self._trainer) else (model, *counting)
         self._walks = {each: Walks(each) for each in owners}
         self.units.note(None, [model])
-        self.units.cover(None)
+        self._cover(None)
         super().forget_the_dropped()
 
     @contextlib.contextmanager

@@ -22,7 +22,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .._compat import cuda, modes
+from .._compat import cuda, dtensors, modes
 from .._core import threads
 from .._core.fallbacks import Stats
 from .._graphs.pool import Pool
@@ -147,6 +147,8 @@ class _Retrying(modes.TransparentMode):
         self._had_the_lock = threads.has_the_lock()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and dtensors.are_among(types):
+            return NotImplemented
         # An operator that writes to its arguments, or that communicates, may be half done.
         schema, is_in_a_replay = modes.schema_of(func), threads.has_the_lock() > self._had_the_lock
         if not (schema.written or schema.is_collective or is_in_a_replay):

@@ -79,7 +79,7 @@ def of_step(runner: LiveStep) -> str:
             lines.append(f"Slower: {_advised(runner.reporter, reason.cause, str(reason))}")
     lines += _of_live(runner.live, obstacles, [])
     for tree in runner.units.trees:
-        if any(unit.stats.replays or unit.learner.reasons for unit in tree.used):
+        if any(u.stats.replays or u.learner.reasons.keys() - {Cause.OVERLAP} for u in tree.used):
             lines += ["Modules:", textwrap.indent(of_model(tree), "  ")]
     return "\n".join([*lines, *runner.remarks()])
 
@@ -97,7 +97,8 @@ def _of_live(live: LiveRunner, obstacles: Iterable[Mismatch], eager: list[str]) 
     def noted(kind: Kind, runs: int) -> list[str]:
         return [f"  {_with_line(words, line)}." for words, line in account.recent(kind, runs)]
 
-    inner = (each for reasons in live.tape.skipper.live.values() for each in reasons)
+    tables = live.tape.skipper.live, live.tape.module_calls.refused
+    inner = (each for table in tables for reasons in table.values() for each in reasons)
     why = dict.fromkeys(f"  {each}." for each in (*obstacles, *inner))
     refused = [f"  {name}: {reason}." for name, reason in live.refusals()]
     yield from _section("Skipped", [_any_number(each) for each in noted(Kind.SKIPPED, RECENT)])

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._steps.wrappers import wrappers_among
 from .._tape.account import Account
 from .._tape.binding import Binding, Lifetimes
 from .._tape.entries import Effect, Entry, Ref
@@ -29,7 +30,7 @@ from .unit_tree import UnitTree
 OFTEN = 4
 #: One that cannot be captured, with no call to blame, is cut in two. This is done only so often.
 MOST_HALVINGS = 24
-REMEMBERED_STRUCTURES = 1024
+REMEMBERED_STRUCTURES, REMEMBERED_STEPS = 1024, 8
 _UNCAPTURABLE = "it cannot be captured"
 
 
@@ -68,7 +69,9 @@ class SegmentGraphs:
     ) -> None:
         """`options` are keywords of `graph_model`."""
         self._options = {**options, "on_fallback": "silent", "audit": False}
-        self._account, self._budget = account, budget
+        self._account, self._budget, self._audit = account, budget, options.get("audit")
+        #: By a function and the ids of the leaves that it goes through.
+        self._steps: dict[Hashable, StepRunner] = {}
         self._tree = UnitTree(driver, [], self._options, budget)
         self._families: dict[Hashable, Family] = {}
         self._halvings = 0
@@ -124,12 +127,26 @@ class SegmentGraphs:
             self._preview = None
             preview.undo()
 
+    def run_as_a_step(self, function: Any, leaves: list[Tensor], args: Any, kwargs: Any) -> Any:
+        if (runner := self._steps.get(key := (function, *map(id, leaves)))) is None:
+            if len(self._steps) >= REMEMBERED_STEPS:
+                self._steps.pop(next(iter(self._steps))).reset()
+            step, options = functools.partial(function, leaves), {**self._options, "branches": 1}
+            runner = self._steps[key] = StepRunner(step, options, self.update_pool)
+        tally, replays = self._account.tally, runner.stats.replays
+        result = runner(args, dict(kwargs))
+        tally.replayed += (has_replayed := runner.stats.replays > replays)
+        tally.eager += not has_replayed and runner.refusal is not None
+        return result
+
     def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
         return memory_pressure.run_eagerly(run, lambda: (id(self), kind), bool)
 
     def forget(self) -> None:
         for family in self:
             self._free(family)
+        while self._steps:
+            self._steps.popitem()[1].reset()
         self._families.clear()
         self._pools.clear()
 
@@ -247,21 +264,29 @@ class SegmentGraphs:
             family.graphed, unreached = self._tree.adopt(segment, name), program.histories.unreached
             family.unreached = [i for i, at in enumerate(binding.inputs) if refs[at] in unreached]
         else:
-            pool = self._pool_for(
-                reached, externals if program.end.effect is Effect.BACKWARD else ()
+            modules = [each for each in program.held if isinstance(each, nn.Module)]
+            is_a_backward = program.end.effect is Effect.BACKWARD
+            pool = (
+                self._pool_for(reached, externals, modules) if is_a_backward else self.update_pool
             )
+            # Only a module's Python can do what its guard does not see.
+            options = {**self._options, "audit": program.end.is_opaque and self._audit}
             family.graphed = runner = StepRunner(
-                *(segment.forward, self._options, pool, name),
+                *(segment.forward, options, pool, name),
                 early_parts=len(program.early_ends),
                 clears_late=any(read.precedes_a_clearing for read in program.reads),
             )
-            runner.watch([each for each in program.held if isinstance(each, torch.optim.Optimizer)])
+            optimizers = [each for each in program.held if isinstance(each, torch.optim.Optimizer)]
+            runner.watch(optimizers, wrappers_among(modules))
         family.graphed.learner.is_warm, family.binding = True, binding
         self.bindings += 1
         return True
 
-    def _pool_for(self, reached: Collection[Ref], externals: Sequence[Tensor]) -> StepPool:
-        tensors = (externals[ref.index] for ref in reached if externals and ref.entry is None)
+    def _pool_for(
+        self, reached: Collection[Ref], externals: Sequence[Tensor], modules: Sequence[nn.Module]
+    ) -> StepPool:
+        tensors = [externals[ref.index] for ref in reached if ref.entry is None]
+        tensors += (parameter for module in modules for parameter in module.parameters())
         key = frozenset(id(each) for each in tensors if each.requires_grad)
         if key and key not in self._pools:
             self._pools[key] = StepPool(self._budget)
@@ -291,6 +316,8 @@ class SegmentGraphs:
             last.make_eager(str(refusal))
         elif refusal.cause in (Cause.MEMORY, Cause.NO_GAIN, Cause.ORDER):
             return False
+        elif program.cut_modules_out(str(refusal)):
+            return True
         elif culprit is not None and culprit.call.effect is not Effect.UPDATE:
             culprit.make_eager(_UNCAPTURABLE)
         elif not (program.cut_at_its_reads() or program.cut_autograd_out(str(refusal))):

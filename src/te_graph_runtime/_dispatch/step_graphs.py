@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 
 from torch import Tensor
 
+from .._core import threads
 from .._graphs.pool import Pool
 from .._steps.arguments import StepCall
 from .._steps.gradients import REPLACED, SharedGradients
@@ -109,6 +110,18 @@ class StepGraphs:
         for graph in filter(is_needless, self):
             self.gradients.recall()
             self._remove(graph)
+
+    def reset(self) -> None:
+        """Free those that hold a collective, as a process group is about to end."""
+        with threads.locked():
+            self.free(lambda graph: bool(graph.survey.collectives))
+            self.surveys = [each for each in self.surveys if not each.collectives]
+
+    def abandon(self) -> None:
+        """Destroy them from another thread, as a process group has failed."""
+        for graph in self:
+            if graph.survey.collectives:
+                graph.destroy()
 
     def free_the_stale(self, call: StepCall) -> None:
         def is_stale(graph: StepGraph) -> bool:

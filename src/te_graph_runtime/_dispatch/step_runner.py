@@ -9,12 +9,13 @@ import functools
 import gc
 import operator
 import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._branches.brancher import Branching
 from .._compat import cuda, modes, te, torch_private
@@ -32,9 +33,10 @@ from .._steps.optimizer_calls import optimizers_stepped
 from .._steps.optimizers import CaptureAgain, OptimizerWatch
 from .._steps.replay import StepGraph
 from .._steps.survey import StepSurvey
+from .._steps.wrappers import unrest_of
 from .._tracing.python_trace import Refusal as TraceRefusal
 from ..errors import Cause, Mismatch, Tier
-from . import collection, memory_pressure
+from . import collection, memory_pressure, ranks
 from .audit import StepAuditor
 from .budget import NO_MEMORY, NO_ROOM
 from .learner import NEVER_TWICE, Kind, Learner, Stage, device_obstacle
@@ -47,6 +49,10 @@ MOST_SURVEYS = 4
 #: A run may have many shapes, and a capture that prepares for branches takes long. So further
 #: shapes get them once their launches have lost about as much time.
 RIPE = 512
+#: So many calls in a row may wait for DDP or FSDP to come to rest. See Note [Wrappers].
+MOST_UNSETTLED = 64
+#: Sharding is chosen for its memory, so a graph with collectives holds less for its branches.
+HELD_BESIDE_COLLECTIVES = 16 << 20
 _OF_PYTHON = Cause.CONSTANT, Cause.ATTRIBUTE, Cause.TENSOR, Cause.MODE, Cause.HOOK
 _NEW_OPTIMIZER = Mismatch(Cause.OPTIMIZER, "it has a new optimizer in each call")
 _OUTDATED = Mismatch(Cause.ATTRIBUTE, "what it uses has changed again by each next call")
@@ -90,7 +96,8 @@ class StepRunner:
         #: By id, the long containers that have come twice in a row, and those of the last call.
         self._lasting: dict[int, Any] = {}
         self._long: Sequence[Any] = ()
-        self._news_in_a_row = 0
+        self._news_in_a_row = self._unsettled = 0
+        self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._retirements: Counter[Hashable] = Counter()
         #: The keys of the calls that have waited for their branches.
         self._ripe: set[Hashable] = set()
@@ -160,11 +167,13 @@ class StepRunner:
         with threads.locked():
             self._forget(references.kept_only_by(self, *self._parts()))
 
-    def watch(self, optimizers: Sequence[Any]) -> bool:
+    def watch(self, optimizers: Sequence[Any], wrappers: Iterable[nn.Module] = ()) -> bool:
         """Follow the settings of these from now on. Say whether any of them is new."""
+        known = len(self._wrappers)
+        self._wrappers.update(wrappers)
         new = {each: OptimizerWatch(each) for each in filter(self._is_unwatched, optimizers)}
         self._watches |= new
-        return bool(new)
+        return bool(new) or len(self._wrappers) > known
 
     def _is_unwatched(self, optimizer: Any) -> bool:
         return torch_private.is_own_optimizer(optimizer) and optimizer not in self._watches
@@ -228,6 +237,11 @@ class StepRunner:
         if obstacle := call.obstacle():
             self._refuse(call, [obstacle])
             return self._fall_back(obstacle, call)
+        self._unsettled = self._unsettled + 1 if (unrest := unrest_of(self._wrappers)) else 0
+        if unrest and self._unsettled <= MOST_UNSETTLED:
+            if self.stats.replays:
+                learner.reasons[unrest.cause] = unrest
+            return self._eager(unrest.cause, call)
         is_cheap = any(s.family == call.family and s.can_be_borrowed for s in graphs.surveys)
         kind = learner.kind_of(call, mismatch, is_cheap)
         if kind.refusal is not None:
@@ -280,7 +294,8 @@ class StepRunner:
         is_new = self._has_news(survey)
         for watch in self._watches.values():
             watch.look(self.learner.calls)
-        reasons = [*survey.blockers, *self._of_optimizers(survey), *survey.effects]
+        unmixable = filter(None, [ranks.obstacle_to_mixing(survey.groups)])
+        reasons = [*survey.blockers, *unmixable, *self._of_optimizers(survey), *survey.effects]
         if not is_new and any(self._is_unwatched(each) for each in survey.found):
             self._give_up(kind, call, [_NEW_OPTIMIZER, *survey.blockers], survey)
         elif is_new or (survey.behaviour.has_set_up and kind.seen is None):
@@ -295,9 +310,11 @@ class StepRunner:
         return result
 
     def _has_news(self, survey: StepSurvey) -> bool:
-        """Say whether a survey has met an optimizer for the first time, and so followed its Python.
+        """Say whether a survey has met an optimizer or a wrapper for the first time.
         That is no reason for another if the step makes one in each call."""
-        is_new = self._news_in_a_row < MOST_SURVEYS // 2 and self.watch(survey.found)
+        is_new = self._news_in_a_row < MOST_SURVEYS // 2 and self.watch(
+            survey.found, survey.wrappers
+        )
         self._news_in_a_row = self._news_in_a_row + 1 if is_new else 0
         return is_new
 
@@ -315,7 +332,7 @@ class StepRunner:
             self.forget_the_dropped()
 
     def _trace(self, call: StepCall) -> tuple[Any, StepSurvey]:
-        survey = StepSurvey(self._function, self._watches)
+        survey = StepSurvey(self._function, self._watches, self._wrappers)
         return self._run_eagerly(call, survey.trace), survey
 
     def _capture(self, kind: Kind, call: StepCall, survey: StepSurvey) -> Any:
@@ -326,6 +343,10 @@ class StepRunner:
         settings, is_further = self._settings, is_borrowed or graphs.budget.expects_many_shapes
         if waits := settings.branching.is_auto and is_further and call.key not in self._ripe:
             settings = dataclasses.replace(settings, branching=settings.branching.none())
+        if survey.collectives:
+            ranks.free_with({each.group for each in survey.collectives}, graphs)
+            branching = dataclasses.replace(settings.branching, held_bytes=HELD_BESIDE_COLLECTIVES)
+            settings = dataclasses.replace(settings, branching=branching)
         capture = StepCapture(survey, settings, graphs.pool.for_a_capture, graphs.gradients)
         pools, failure = capture.pools, None
         try:

@@ -14,10 +14,6 @@ from .learner import REMEMBERED_KINDS
 from .unit import Unit
 from .unit_tree import UnitTree
 
-#: With more gradients than this, overlapping DDP's reduction with the backward is worth more than
-#: having one graph.
-DDP_BYTES = 256 << 20
-
 
 class Units:
     """The trees that one step uses. They replay only inside its calls."""
@@ -42,11 +38,11 @@ class Units:
         self._roots[outline] = [weakref.ref(module) for module in modules if module not in inner]
         self._covered.discard(outline)
 
-    def cover(self, outline: Hashable) -> None:
-        """Attach units to those modules that have no graphs yet."""
+    def cover(self, outline: Hashable) -> list[nn.Module]:
+        """Attach units to those modules that have no graphs yet. Return all that are new to it."""
         roots: list[nn.Module] = []
         known = () if outline in self._covered else (each() for each in self._roots[outline])
-        for root in (each for each in known if each is not None):
+        for root in (new := [each for each in known if each is not None]):
             attached = [
                 vars(m)[ATTACHMENT].graphed for m in root.modules() if ATTACHMENT in vars(m)
             ]
@@ -57,8 +53,8 @@ class Units:
         if roots:
             self.trees.append(tree := UnitTree(self._driver, roots, self._options, self._budget))
             tree.is_of_a_step = tree.shared.is_disabled = True
-            tree.shared.blockers.least_ddp_bytes = DDP_BYTES
         self._covered.add(outline)
+        return new
 
     def have_replayed(self) -> bool:
         return any(unit.stats.replays for tree in self.trees for unit in tree.used)

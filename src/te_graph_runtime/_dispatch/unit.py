@@ -42,6 +42,7 @@ from .._core.threads import Unlocked, bypassing
 from .._layers import checkpoint
 from .._tape import call_watch
 from .._tape.account import Kind as Note
+from .._tape.reductions import EAGER_REDUCTION
 from .._tape.tape import Tape, running
 from ..errors import Cause, FallbackError, Mismatch
 from . import memory_pressure
@@ -172,6 +173,11 @@ class Unit(GraphedCallable):
         if tape.gate.is_busy:
             is_apart = tape.recorder.is_launching or torch_private.backward_id() != -1
             return self._call(args, kwargs) if is_apart or bypassing else call()
+        if isinstance(self.module, nn.parallel.DistributedDataParallel):
+            is_plain = tape.gate.callers is None and self.replaced is MISSING
+            if is_plain and tape.reductions.takes(self.module):
+                return tape.reductions.forward(self.module, args, kwargs)
+            return tape.outside(call)
         is_live = (blocker := self.blocker) is not None and blocker.cause not in FOR_PARTS
         if tape.gate.callers is not None or tape.is_for_a_module(self.module, is_live):
             return tape.outside(call)
@@ -189,7 +195,7 @@ class Unit(GraphedCallable):
             tape.account.note(Note.SKIPPED, self.name)
         elif isinstance(self.module, nn.parallel.DistributedDataParallel):
             tally.has_eager_update = True
-            tape.account.note(Note.EAGER, "DDP's reduction")
+            tape.account.note(Note.EAGER, EAGER_REDUCTION)
         elif self.refusal is not None and not was_covered:
             tally.eager += self._weight if self.stats.eager.total() > eager else 1
             tape.account.note(Note.EAGER, f"`{self.name}`, as {self.refusal}")

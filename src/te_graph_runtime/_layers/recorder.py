@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda, distributed, megatron, torch_private
+from .._compat import cuda, dtensors, megatron, torch_private
 from .._core import autograd_graph, memory, trees
 from .._graphs import chaining, module_state, outputs, rng
 from .._graphs.gradient_masks import GradientMasks
@@ -224,7 +224,7 @@ class LayerRecorder:
         # Gradients that are copied out right after each replay need no memory of their own.
         lends = options.direct_param_grads and self._plan.entries_of[self.record.module] == 1
         is_lasting = (lends or options.keep_graph) and not self._is_weak
-        packed = PackedGradients([distributed.completed(leaf.grad) for leaf in owned])
+        packed = PackedGradients([dtensors.completed(leaf.grad) for leaf in owned])
         if self._addition is not None:
             self._addition.capture(owned, packed)
         packed.make_static(not is_lasting, graph.pool.reservation)
@@ -292,7 +292,7 @@ class LayerRecorder:
         return StoredState(changes, roots, keep, self._is_external, histories)
 
     def _keep(self, tensor: Tensor, graph: CapturedGraph) -> Tensor:
-        tensor = distributed.completed(tensor)
+        tensor = dtensors.completed(tensor)
         is_weak = self._is_weak and tensor.device.type == cuda.TYPE
         return memory.static_alias(
             tensor, is_weak and not self._is_external(tensor), graph.pool.reservation

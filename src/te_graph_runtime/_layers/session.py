@@ -25,8 +25,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._branches.brancher import COLLECTIVES, Brancher, Branching
-from .._compat import cuda, distributed, library_memory, te
+from .._branches.brancher import Brancher, Branching
+from .._compat import cuda, dtensors, library_memory, te
 from .._core import arguments, trees
 from .._core.fallbacks import FOR_SAMPLES, Reporter
 from .._core.log import logger
@@ -147,7 +147,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         self._previous = next(reversed(self.graphs), None)
         brancher = Brancher(graph, branching, findings.is_compiled)
         if findings.has_collectives or findings.process_groups:
-            brancher.decline(COLLECTIVES)
+            brancher.decline("it communicates with other ranks, so it cannot have a trial alone")
         self.graphs[step] = CapturedGraph(
             graph, brancher.launcher, pool, index, self._device, brancher, options.keep_graph
         )
@@ -235,7 +235,7 @@ class CaptureSession(contextlib.AbstractContextManager["CaptureSession"]):
         result = self.plan.call(module, *args, **kwargs)
         torch.clear_autocast_cache()  # The module may turn it on. No pass may use another's casts.
         for tensor in trees.all_tensors(result):
-            distributed.completed(tensor)
+            dtensors.completed(tensor)
         return result
 
     def _cut_histories(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import distributed, megatron
+from .._compat import distributed, dtensors, megatron
 from .._core import memory, trees
 from .._core.autograd_graph import freed_by_a_backward
 from .._graphs import module_state, outputs, rng
@@ -64,7 +64,7 @@ class WarmupPass:
                 inputs[position].grad = torch.zeros_like(inputs[position])  # It is not unused.
         for leaf in (*inputs, *findings.leaves):
             if leaf.is_leaf and leaf.grad is not None:
-                distributed.completed(leaf.grad)
+                dtensors.completed(leaf.grad)
         if is_first:
             findings.reached = [leaf for leaf in findings.leaves if leaf.grad is not None]
             findings.note_saved(freed, len(roots), len(inputs))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import cuda, modes, node_hooks, torch_private
+from .._compat import cuda, fsdp2, modes, node_hooks, torch_private
 from .._core import memory, trees
 from .._graphs import accumulators
 from .._tracing import known_code, reads
@@ -33,11 +33,12 @@ def of_objects(
         return Mismatch(Cause.NO_CUDA, "its model is not on a CUDA device")
     if len(devices) > 1:
         return Mismatch(Cause.DEVICE, "it uses several devices")
+    has_fsdp = any(map(fsdp2.is_sharded, behaviour.modules))
     for module, name in behaviour.modules.items():
-        if blocker := _of_module(module, f"`{name}`"):
+        if blocker := _of_module(module, f"`{name}`", has_fsdp):
             return blocker
-    if not all(map(memory.is_plain, leaves)):
-        return Mismatch(Cause.UNCAPTURABLE, "it has parameters that are sharded or quantized")
+    if not all(map(memory.is_plain_locally, leaves)):
+        return Mismatch(Cause.UNCAPTURABLE, "it has parameters of a tensor subclass")
     if any(tensor.grad_fn is not None for tensor in tensors):
         return Mismatch(Cause.STORED_HISTORY, "it uses or keeps a tensor with a history")
     if any(isinstance(each, torch.cuda.Event) for each in behaviour.objects):
@@ -57,10 +58,9 @@ def has_hooked_accumulators(leaves: Sequence[Tensor]) -> bool:
     return any(accumulators.users_hooks(node_hooks.accumulator_of(leaf)) for leaf in trainable)
 
 
-def _of_module(module: nn.Module, name: str) -> Mismatch | None:
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return Mismatch(Cause.OVERLAP, f"{name} reduces gradients over the devices")
-    if isinstance(module, nn.DataParallel) or torch_private.is_managed_by_fsdp(module):
+def _of_module(module: nn.Module, name: str, has_fsdp: bool) -> Mismatch | None:
+    is_inside_a_pass = torch_private.is_managed_by_fsdp(module) and not has_fsdp
+    if isinstance(module, nn.DataParallel) or is_inside_a_pass:
         return Mismatch(Cause.COLLECTIVE, f"{name} is spread over several devices")
     if modes.compiles_to_cuda_graphs(module):
         return Mismatch(Cause.UNCAPTURABLE, f"{name} has CUDA graphs from torch.compile")

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor
 
 from .._branches.brancher import Brancher, Branching
-from .._compat import cuda, distributed, library_memory, modes, storages, torch_private
+from .._compat import (
+    cuda,
+    ddp,
+    distributed,
+    dtensors,
+    library_memory,
+    modes,
+    storages,
+    torch_private,
+)
 from .._core import memory, trees
 from .._core.patching import patched
 from .._core.threads import bypassed
@@ -22,15 +31,17 @@ from .._graphs.pool import Pool
 from .._graphs.records import CapturedGraph, first_audit
 from .._graphs.rng import RecomputeRng
 from .._tracing.behaviour import OTHER_PATH, Behaviour, kept_among
+from .._tracing.collectives import HIDDEN, OTHER_COLLECTIVES, Collective
 from .._tracing.generator_roles import tracked_generators
 from .._tracing.python_trace import PythonTrace, Refusal, Rigour
-from .._tracing.storage_log import COMMUNICATES, StorageLog
+from .._tracing.storage_log import StorageLog
 from ..errors import PACKAGE, CaptureError
-from . import previews
+from . import batch_norm, previews, wrappers
 from .arguments import StaticInputs, StepCall
 from .gradients import SharedGradients, StepGradients
 from .optimizer_calls import intercepted
 from .optimizers import CapturedUpdate, OptimizerWatch
+from .reduction import ASKS_THE_RANKS, CapturedReduction
 from .replay import StepGraph
 from .survey import StepSurvey, of_result
 
@@ -70,6 +81,7 @@ class StepCapture:
         self._exposed: set[int] = set()
         self._updates: dict[Any, CapturedUpdate] = {}
         self._update_calls: Counter[Any] = Counter()
+        self._awaited = iter(survey.collectives)
         self._can_log = modes.TransparentMode.KEEPS_COMPILED_CODE or not survey.behaviour.compiled
 
     def run(self, function: Callable[..., Any], call: StepCall) -> StepGraph:
@@ -89,15 +101,12 @@ class StepCapture:
                     self._part.enter_context(self._capturing())
                     lasting = [t for t in survey.tensors.values() if not t.is_inference()]
                     before = list(map(torch_private.version_of, lasting))
-                    with distributed.noting_groups(groups := set[Any]()):
-                        with trace.watching(self._inputs.tensors):
-                            result = static_call.run(function)
+                    with self._communicating(), trace.watching(self._inputs.tensors):
+                        result = static_call.run(function)
                     pairs = zip(lasting, before, strict=True)
                     self._versioned = {
                         id(t) for t, was in pairs if torch_private.version_of(t) != was
                     }
-                    if groups:
-                        raise Refusal(COMMUNICATES)
                     # A step that catches such an error goes on along a path that eager does not.
                     if self._errors:
                         raise self._errors[0]
@@ -107,15 +116,22 @@ class StepCapture:
                     self._changes = list(trace.ledger.changes())
                     self._stored = kept_among(trace.reads, [each.value for each in self._changes])
                     self._gradients.note_end()
+                    for tensor in trees.all_tensors((result, [c.value for c in self._changes])):
+                        dtensors.completed(tensor)
                 for update in self._updates.values():
                     update.bind(self._parts[-1].cuda_graph)
                 behaviour = Behaviour(trace)
             finally:
                 self._errors.clear()  # Their frames lead to the program's tensors, and back here.
                 trace.ledger.undo()
+                for books in survey.books:
+                    books.restore()
                 torch.cuda.synchronize()
         if behaviour.obstacle is not None:
             raise Refusal(behaviour.obstacle)
+        self._unused = [each.unused for each in self._reductions if each.unused]
+        if self._unused and (behaviour.uses_grads or self._updates):
+            raise Refusal(ASKS_THE_RANKS)
         if self._is_borrowed:  # The survey speaks only for the path that it has seen.
             known = filter(None, (survey.behaviour, survey.captured))
             if static_call.has_changed() or not any(map(behaviour.takes_the_path_of, known)):
@@ -143,7 +159,13 @@ class StepCapture:
             cuda.release_cached_memory()  # The pool cannot use what eager steps left in the cache.
         cuda.reserve_blas_workspaces(self._stream)
         self._inputs = StaticInputs(call)
-        self._gradients = StepGradients(survey.leaves, self._shared)
+        slots: Any = [slot for books in survey.books for slot in books.slots]
+        self._gradients = StepGradients([*survey.leaves, *slots], self._shared)
+        self._reductions = [
+            CapturedReduction(books, survey.behaviour.has_checkpoints)
+            for books in survey.books
+            if isinstance(books.wrapper, ddp.Ddp)
+        ]
         self._rng = RecomputeRng(survey.rewinds)
         own = (each for each in survey.generators if each.device.type == cuda.TYPE)
         self._generators = [*own, *tracked_generators().values()]
@@ -169,6 +191,32 @@ class StepCapture:
             patched(previews, listeners=[self._show]),
         ):
             yield
+
+    @contextlib.contextmanager
+    def _communicating(self) -> Iterator[None]:
+        """Have the block make the collectives of the survey, and leave its wrappers at rest."""
+        survey, groups = self._survey, set[Any]()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(distributed.noting_groups(groups))
+            stack.enter_context(survey.seeing_shards())
+            if survey.collectives:
+                stack.enter_context(batch_norm.allowing_empty_ranks())
+            for reduction in self._reductions:
+                stack.enter_context(reduction.standing_in())
+            yield
+        if not groups <= {each.group for each in survey.collectives}:
+            raise Refusal(HIDDEN)
+        if next(self._awaited, None) is not None:
+            raise Refusal(OTHER_COLLECTIVES)
+        if unrest := wrappers.unrest_of(survey.wrappers):
+            raise Refusal(unrest)
+        self._entries = [books.changes() for books in survey.books]
+        if any(map(wrappers.has_new_tensors, self._entries)):
+            raise CaptureError("It leaves new tensors in DDP or FSDP.")
+
+    def _expect(self, collective: Collective) -> None:
+        if collective != next(self._awaited, None):
+            raise Refusal(OTHER_COLLECTIVES)
 
     @modes.never_compiled
     def _update(self, optimizer: Any, _: Callable[[], Any]) -> None:
@@ -206,7 +254,7 @@ class StepCapture:
             if log is None and self._can_log:
                 log = stack.enter_context(StorageLog())
             if log is not None:
-                log.allows_collectives, log.on_error = False, self._errors.append
+                log.on_collective, log.on_error = self._expect, self._errors.append
                 self._logs.append(log)
             yield
         if keeps_graph:
@@ -223,8 +271,9 @@ class StepCapture:
                 return NotImplemented
             if id(value) in survey.tensors:
                 return value
-            is_weak = value.device.type == cuda.TYPE and _number(value) in made
-            return memory.static_alias(value, is_weak, owner)
+            local = dtensors.local_data(value)
+            is_weak = local.device.type == cuda.TYPE and _number(local) in made
+            return dtensors.wrapper_like(value)(memory.static_alias(local, is_weak, owner))
 
         self._gradients.finish(self._is_used, self._may_be_written, survey.storages, owner)
         libraries = {kind for log in logs for kind in log.libraries.kinds}
@@ -262,6 +311,11 @@ class StepCapture:
             first_audit=first_audit(may_escape, self._is_borrowed),
             used=used,
             kept=[log.pinned for log in logs],
+            afterwards=[
+                *map(distributed.watchdog_signal, filter(distributed.is_nccls, survey.groups)),
+                *(each.store for each in self._entries if any(each)),
+                *(each.settle for each in self._unused),
+            ],
         )
 
     def _is_used(self, tensor: Tensor) -> bool:
@@ -278,7 +332,8 @@ def _noting_refusals(errors: list[Exception]) -> contextlib.AbstractContextManag
 
 
 def _is_among(tensor: Tensor, some: Collection[torch.UntypedStorage]) -> bool:
-    return memory.is_plain(tensor) and tensor.untyped_storage() in some
+    local = dtensors.local_shard(tensor)
+    return memory.is_plain(local) and local.untyped_storage() in some
 
 
 def _number(tensor: Tensor) -> int:

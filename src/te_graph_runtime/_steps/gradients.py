@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import exports, storages, torch_private
+from .._compat import dtensors, exports, storages, torch_private
 from .._core import memory, threads
 from .._core.grads import are_present, grad_of, set_grads
 from .._graphs import lent_storages
@@ -35,12 +35,16 @@ class GradBuffers:
     def __init__(
         self, statics: Sequence[Tensor], shared: SharedGradients, owner: object = None
     ) -> None:
-        """`owner` keeps their memory mapped."""
-        self.statics, self.shared, self._owner = statics, weakref.ref(shared), owner
+        """`owner` keeps their memory mapped. An alias of a DTensor is one too."""
+        self.shared, self._owner = weakref.ref(shared), owner
+        self._wrappers = list(map(dtensors.wrapper_like, statics))
+        self.statics = list(map(dtensors.local_shard, statics))
         self._storages: list[UntypedStorage] = []
         storages.keep_attributes(self, self._storages)
-        self._storages += map(self._storage_for, statics)
-        self.aliases = list(map(_alias, self._storages, statics))
+        self._storages += map(self._storage_for, self.statics)
+        self.aliases = list(map(self._alias, range(len(statics))))
+        is_sharded = any(map(dtensors.is_dtensor, statics))
+        self._shards = list(map(dtensors.local_shard, self.aliases)) if is_sharded else []
         self._counters = list(map(storages.use_counter, self._storages))
         self._idle, self._has_streams = self._references(), False
 
@@ -70,9 +74,12 @@ class GradBuffers:
             lent_storages.move_out([self._storages[at] for at in positions])
         for at in positions:
             if storages.swap_memory is None:
-                self.aliases[at].data = self.aliases[at].clone()
+                local = dtensors.local_shard(self.aliases[at])
+                local.data = local.clone()
             storage = self._storages[at] = self._storage_for(self.statics[at])
-            self.aliases[at] = _alias(storage, self.statics[at])
+            self.aliases[at] = self._alias(at)
+            if self._shards:
+                self._shards[at] = dtensors.local_shard(self.aliases[at])
             self._counters[at] = storages.use_counter(storage)
         self._has_streams = any(map(lent_storages.has_streams, self._storages))
 
@@ -82,12 +89,33 @@ class GradBuffers:
     def _references(self) -> tuple[list[int], ...]:
         in_python = list(map(sys.getrefcount, self.aliases))
         in_torch = list(map(torch_private.use_count, self.aliases))
-        return in_python, in_torch, [count() for count in self._counters]
+        counts = in_python, in_torch, [count() for count in self._counters]
+        return (*counts, list(map(sys.getrefcount, self._shards))) if self._shards else counts
+
+    def _alias(self, position: int) -> Tensor:
+        static = self.statics[position]
+        with torch.inference_mode(False):
+            local = memory.over(self._storages[position], static, int(static.storage_offset()))
+            return self._wrappers[position](local)
 
 
-def _alias(storage: UntypedStorage, static: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        return memory.over(storage, static, int(static.storage_offset()))
+def _data_of(leaf: Any) -> Tensor:
+    return dtensors.local_data(leaf.grad)
+
+
+def _made_like(grad: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
+    if not memory.is_plain(local := dtensors.local_data(grad)):
+        raise CaptureError("A gradient is no plain, dense tensor.")
+    return dtensors.wrapper_like(grad)(make(local))
+
+
+def _weak_alias(grad: Tensor) -> Tensor:
+    """Its storage spans only itself, since FSDP lays a layer's gradients side by side."""
+    if not grad.numel():
+        return torch.empty_like(grad)
+    if grad.is_conj() or grad.is_neg():
+        return grad.detach()
+    return memory.over(storages.over(*memory.span_of(grad), grad.device), grad, 0)
 
 
 class SharedGradients:
@@ -117,19 +145,21 @@ class StepGradients:
     """What one graph needs of ``.grad`` when it begins, and leaves there."""
 
     def __init__(self, leaves: Sequence[Tensor], shared: SharedGradients) -> None:
+        """Anything else with a ``.grad`` may be among the `leaves`."""
         self.leaves, self._shared, self._number = leaves, shared, next(_numbers)
         self._present = [leaf.grad is not None for leaf in leaves]
         present = [leaf for leaf in leaves if leaf.grad is not None]
-        if not all(memory.is_plain(grad) for grad in map(grad_of, present)):
+        if not all(memory.is_plain(grad) for grad in map(_data_of, present)):
             raise CaptureError("A gradient is no plain, dense tensor.")
         #: The leaves whose gradient goes to the home, each with its position there.
         self._moved = [(leaf, at) for at, leaf in enumerate(filter(self._needs_a_home, present))]
         key = tuple(id(leaf) for leaf, _ in self._moved)
         self._home = shared.homes.get(key) or GradBuffers(
-            [torch.empty_like(grad_of(leaf)) for leaf, _ in self._moved], shared
+            [_made_like(grad_of(leaf), torch.empty_like) for leaf, _ in self._moved], shared
         )
         shared.homes[key] = self._home
-        homes = {id(leaf): self._home.statics[at] for leaf, at in self._moved}
+        statics = self._home.statics
+        homes = {id(p): dtensors.wrapper_like(grad_of(p))(statics[at]) for p, at in self._moved}
         self._first = [homes.get(id(leaf), leaf.grad) for leaf in leaves]
 
     @contextlib.contextmanager
@@ -139,6 +169,10 @@ class StepGradients:
         torch.clear_autocast_cache()  # It holds weak references, which forbid a swap.
         with contextlib.ExitStack() as stack:
             for leaf, grad in zip(self.leaves, self._first, strict=True):
+                if not isinstance(leaf, Tensor):
+                    stack.callback(setattr, leaf, "grad", leaf.grad)  # type: ignore[unreachable]
+                    leaf.grad = grad
+                    continue
                 parked: Tensor = leaf.data.requires_grad_(leaf.requires_grad)
                 if getattr(leaf, "grad_dtype", leaf.dtype) != leaf.dtype:
                     parked.grad_dtype = leaf.grad_dtype  # type: ignore[attr-defined]
@@ -153,6 +187,8 @@ class StepGradients:
     def note_end(self) -> None:
         """Call this while the leaves are still shielded."""
         self._last = list(map(grad_of, self.leaves))
+        for grad in (each for each in self._last if each is not None):
+            dtensors.completed(grad)
 
     def finish(
         self,
@@ -164,14 +200,17 @@ class StepGradients:
         """The functions say what the graph may do with a tensor. `lasting` is memory that the
         user's variables hold, and `owner` keeps the pool mapped."""
         first, made = self._first, dict[int, tuple[int, Tensor]]()
-        used = {id(grad) for grad in first if grad is not None and is_used(grad)}
-        self._moved = [each for each in self._moved if id(self._home.statics[each[1]]) in used]
+        present = (grad for grad in first if grad is not None)
+        used = {id(grad) for grad in present if is_used(dtensors.local_data(grad))}
+        self._moved = [each for each in self._moved if is_used(self._home.statics[each[1]])]
         moved = {id(leaf) for leaf, _ in self._moved}
         self._writes_home = any(is_written(self._home.statics[at]) for _, at in self._moved)
         self._visitors: list[tuple[Any, int]] = []
         pairs = zip(self.leaves, first, strict=True)
         self._fixed = [leaf for leaf, grad in pairs if id(grad) in used and id(leaf) not in moved]
-        self._are_in_place = memory.place_check(list(map(grad_of, self._fixed)))
+        is_sharded = any(dtensors.is_dtensor(leaf.grad) for leaf in self._fixed)
+        self._fixed_data = _data_of if is_sharded else grad_of
+        self._are_in_place = memory.place_check(list(map(self._fixed_data, self._fixed)))
         #: The leaves that get a gradient from the graph, its position there, and all other leaves
         #: that get another one.
         self._receivers: list[Tensor] = []
@@ -181,16 +220,16 @@ class StepGradients:
         for leaf, was, now in zip(self.leaves, first, self._last, strict=True):
             if now is was:
                 continue
-            if now is not None and not memory.is_plain(now):
-                raise CaptureError("A gradient is no plain, dense tensor.")
-            if now is None or now.untyped_storage() in lasting:
+            if now is None or not memory.storages_of([now]).isdisjoint(lasting):
                 self._others.append((leaf, now))
             else:
                 self._receivers.append(leaf)
                 self._positions.append(made.setdefault(id(now), (len(made), now))[0])
             if id(was) not in used and leaf.grad is not None:
                 self._dropped.append(leaf)
-        statics = [memory.make_weak_ref(grad) for _, grad in made.values()]
+        statics = [_made_like(grad, _weak_alias) for _, grad in made.values()]
+        #: The lasting memory in which it leaves gradients, such as DDP's buckets.
+        self._targets = memory.storages_of(grad for _, grad in self._others if grad is not None)
         self._made = GradBuffers(statics, self._shared, owner)
         self._home = self._home if self._moved else GradBuffers([], self._shared)
         del self._first, self._last
@@ -202,7 +241,7 @@ class StepGradients:
     def mismatch(self) -> Mismatch | None:
         if [*are_present(map(grad_of, self.leaves))] != self._present:
             return _OTHERS
-        if self._fixed and not self._are_in_place(list(map(grad_of, self._fixed))):
+        if self._fixed and not self._are_in_place(list(map(self._fixed_data, self._fixed))):
             self._shared.outdated.add(self._number)
             return REPLACED
         return None
@@ -214,7 +253,7 @@ class StepGradients:
         # One user is the tensor, and one its storage's object.
         shared = [s for s in map(Tensor.untyped_storage, tensors) if storages.use_counter(s)() > 2]
         leaves = (*self._fixed, *(leaf for leaf, _ in self._moved)) if shared else ()
-        return any(grad_of(leaf).untyped_storage() in shared for leaf in leaves)
+        return any(_data_of(leaf).untyped_storage() in shared for leaf in leaves)
 
     def recall(self) -> None:
         """Save from the pool the gradients that anything still refers to."""
@@ -227,14 +266,14 @@ class StepGradients:
             self._home.recall([at for _, at in away])
             targets = [self._home.statics[at] for _, at in away]
             with torch.no_grad():
-                torch_private.foreach_copy(targets, [grad_of(leaf) for leaf, _ in away])
+                torch_private.foreach_copy(targets, [_data_of(leaf) for leaf, _ in away])
             # Those that are the program's own stay its gradients, and get the result back.
             self._visitors = []
             for leaf, at in away:
                 if self._shared.has_lent and not self._stays(leaf):
                     leaf.grad = aliases[at]
-                elif self._writes_home:
-                    self._visitors.append((leaf.grad, at))
+                elif self._writes_home and _data_of(leaf).untyped_storage() not in self._targets:
+                    self._visitors.append((_data_of(leaf), at))
         set_grads(self._dropped)
         self.recall()
 
@@ -261,5 +300,5 @@ class StepGradients:
 
     def _stays(self, leaf: Tensor) -> bool:
         """Say whether no graph of the pool has lent a leaf its gradient, and may overwrite it."""
-        lender = exports.listener_of(grad_of(leaf).untyped_storage())
+        lender = exports.listener_of(_data_of(leaf).untyped_storage())
         return not (isinstance(lender, GradBuffers) and lender.shared() is self._shared)

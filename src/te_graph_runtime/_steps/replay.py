@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import cuda, torch_private
+from .._compat import cuda, dtensors, torch_private
 from .._core import memory, trees
 from .._core.signature import Layout
 from .._graphs.records import CapturedGraph
@@ -58,6 +58,8 @@ class StepGraph:
     used: Collection[UntypedStorage]
     kept: Any
     first_audit: int
+    #: What the host does for DDP, FSDP and NCCL after each launch.
+    afterwards: Sequence[Callable[[], object]]
     count: int = 0
     #: The count at which it is to be captured again, with branches.
     ripe_at: int = -1
@@ -69,7 +71,7 @@ class StepGraph:
         self._layout = Layout(None, None, names) if names else None
         self._pools, self._device = {part.pool for part in self.parts}, self.parts[0].device
         self._is_flat = type(self.result) is tuple and all(
-            each is None or (isinstance(each, Tensor) and not self._is_lasting(each))
+            each is None or (type(each) is Tensor and not self._is_lasting(each))
             for each in self.result
         )
 
@@ -149,6 +151,8 @@ class StepGraph:
         for part in self.parts[self.shown[reads - 1][0] :] if reads else self.parts:
             part.launch()
         self.gradients.publish()
+        for finish in self.afterwards:
+            finish()
         for update in self.updates:
             update.count()
         torch_private.bump_versions(self.versioned)
@@ -171,7 +175,9 @@ class StepGraph:
 
     def _copied(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value if self._is_lasting(value) else value.clone()
+            if self._is_lasting(local := dtensors.local_shard(value)):
+                return value
+            return value.clone() if local is value else dtensors.wrapper_like(value)(local.clone())
         return value.value if type(value) is trees.Kept else NotImplemented
 
     def _is_lasting(self, tensor: Tensor) -> bool:

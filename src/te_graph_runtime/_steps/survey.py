@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,25 +14,27 @@ from torch.optim import Optimizer
 
 from .._compat import cuda, te
 from .._core import autograd_graph, threads, trees
-from .._core.patching import assigned
+from .._core.patching import assigned, seen_through
 from .._graphs.environment import without_collections
 from .._graphs.rng import Plan, RewindObserver
-from .._tracing import known_code
+from .._tracing import known_code, reads
 from .._tracing.behaviour import Behaviour, are_alike, lost_by_a_copy
+from .._tracing.collectives import HIDDEN, Collective
 from .._tracing.guard import Guard
 from .._tracing.ledger import Store
 from .._tracing.python_trace import PythonTrace
-from .._tracing.storage_log import COMMUNICATES
 from .._tracing.waits import WaitWatch
 from ..errors import Cause, Mismatch
 from . import blockers
 from .arguments import StepCall
 from .optimizer_calls import Handler, intercepted, optimizers_stepped
+from .wrappers import Books, obstacle_of, unrest_of, unsharded_places, wrappers_among
 
 _CHANGES_AN_ARGUMENT = Mismatch(
     Cause.SIDE_EFFECT, "it changes a container that came as an argument"
 )
 _SETS_THE_GENERATOR = Mismatch(Cause.SIDE_EFFECT, "it sets the state of the CUDA generator")
+_NEW_WRAPPER = Mismatch(Cause.COLLECTIVE, "it has a new DDP or FSDP module in each call")
 
 
 @contextlib.contextmanager
@@ -72,8 +74,17 @@ class StepSurvey:
     #: What the step did under a capture of this kind of call, where updates are left out.
     captured: Behaviour | None = None
 
-    def __init__(self, function: Callable[..., Any], optimizers: Collection[Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        optimizers: Collection[Any],
+        wrappers: Collection[nn.Module] = (),
+    ) -> None:
+        """`optimizers` and `wrappers` are those that earlier calls have used."""
         self._function, self.optimizers = function, optimizers
+        #: The wrappers that it uses, and their books when it begins. See Note [Wrappers].
+        self.wrappers, self.books = list(wrappers), list[Books]()
+        self.collectives: Sequence[Collective] = ()
         #: What keeps the step from being captured, and what does but may well not happen again.
         self.blockers: list[Mismatch] = []
         self.effects: list[Mismatch] = []
@@ -90,14 +101,25 @@ class StepSurvey:
     def generators(self) -> list[torch.Generator]:
         return [each for each in self.behaviour.objects if type(each) is torch.Generator]
 
+    @property
+    def groups(self) -> list[Any]:
+        """The process groups in which it communicates with other ranks."""
+        return [g for g in dict.fromkeys(each.group for each in self.collectives) if g.size() > 1]
+
     def trace(self, call: StepCall) -> Any:
         self.key, self.family, self.objects = call.key, call.family, list(call.objects.values())
         trace = PythonTrace({"the step": self._function, **call.objects})
+        unrests = {each: unrest_of([each]) for each in self.wrappers}
+        self.books = [Books(each) for each, unrest in unrests.items() if unrest is None]
+        for hook in (hook for books in self.books for hook in books.hooks):
+            if not reads.is_value(hook):
+                trace.reads.root(hook, "a communication hook")
         waits, observer = trace.calls.waits, RewindObserver()
         self._hidden = WaitWatch(lambda: waits.append(known_code.present_line()))
         with (
             optimizers_stepped() as stepped,
             observer.watching(),
+            self.seeing_shards(),
             self._hidden if self._hidden.can_look() else contextlib.nullcontext(),
             tracing(trace, self._note, self.optimizers, call.tensors),
         ):
@@ -105,13 +127,21 @@ class StepSurvey:
         trace.accesses.use(result, may_be_opaque=True)
         flags = (c for c in trace.ledger.changes() if c.place.key in {"requires_grad"})
         self._flags = [(c.place, c.previous) for c in flags]
-        self.adopt(behaviour := Behaviour(trace))
+        behaviour = Behaviour(trace)
+        self.wrappers, self.collectives = (
+            wrappers_among(behaviour.modules),
+            self._hidden.collectives,
+        )
+        self.books = [each for each in self.books if each.wrapper in self.wrappers]
+        self.adopt(behaviour)
         self.found = stepped + [each for each in behaviour.objects if isinstance(each, Optimizer)]
         self.rewinds = observer.plan
         self.runs_a_backward = self._hidden.has_seen_a_backward or not self._hidden.can_look()
         stored = behaviour.kept([change.value for change in trace.ledger.changes()])
         blockers_found = (
-            COMMUNICATES if self._hidden.groups else None,
+            HIDDEN if self._hidden.groups else None,
+            next(filter(None, map(Collective.obstacle, self.collectives)), None),
+            *map(obstacle_of, self.wrappers),
             *(
                 Mismatch(Cause.UNCAPTURABLE, f"it waits for the GPU{at}")
                 for at in dict.fromkeys(waits)
@@ -123,14 +153,23 @@ class StepSurvey:
             of_result(list(trees.all_tensors(stored)), "keeps"),
         )
         self.blockers += filter(None, blockers_found)
+        self.effects += filter(None, (unrests.get(each, _NEW_WRAPPER) for each in self.wrappers))
+        self.effects += filter(None, [unrest_of(self.wrappers)])
         self.effects += behaviour.obstacles
         self.effects += [_CHANGES_AN_ARGUMENT] * call.has_changed()
         self.effects += [_SETS_THE_GENERATOR] * (not observer.has_returned)
         del self._hidden
         return result
 
+    def seeing_shards(self) -> contextlib.AbstractContextManager[None]:
+        """Have a trace read a sharded parameter wherever FSDP has put the whole one."""
+        return seen_through([p for books in self.books for p in unsharded_places(books.wrapper)])
+
     def adopt(self, behaviour: Behaviour) -> None:
         self.behaviour, known = behaviour, behaviour.reads
+        for books in self.books:
+            for tensor in books.tensors:
+                known.root(tensor, f"a tensor of {type(books.wrapper).__name__}", Cause.PARAMETER)
         if any(isinstance(module, te.MODULE_TYPES) for module in behaviour.modules):
             for table in te.global_scale_tables():  # TE updates the scales of all modules at once.
                 for scales in known.contents(known.root(table, "TE's scales", Cause.FP8)):
@@ -148,13 +187,17 @@ class StepSurvey:
         }
         self.storages = self.guard.storages
         self._updated = updated = self._parameters_to_update()
+        wrapped = {id(leaf): leaf for books in self.books for leaf in books.leaves}
         self.leaves = [
             tensor
-            for tensor in (self.tensors | updated).values()
+            for tensor in (self.tensors | updated | wrapped).values()
             if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
         ]
 
     def mismatch(self) -> Mismatch | None:
+        for books in self.books:
+            if mismatch := books.mismatch():
+                return mismatch
         if (mismatch := self.guard.mismatch()) is None and self.guard.may_have_frozen:
             return blockers.FROZEN if self.guard.has_frozen() else None
         return mismatch
@@ -166,6 +209,8 @@ class StepSurvey:
         if (mismatch := self.mismatch()) is None:
             return self
         if mismatch.cause not in (Cause.PARAMETER, Cause.BUFFER) or self.guard.has_frozen():
+            return None
+        if self.books:
             return None
         if not self.can_be_borrowed or (rebound := self.behaviour.rebound(are_alike)) is None:
             return None

@@ -80,6 +80,10 @@ class Account:
             del self.notes[min(self.notes, key=self.notes.__getitem__)]
         self.notes[key] = self.runs
 
+    def retract(self, words: str) -> None:
+        """Drop the notes with these words, on any line."""
+        self.notes = {key: run for key, run in self.notes.items() if key[1] != words}
+
     def recent(self, kind: Kind, runs: int) -> list[tuple[str, str]]:
         """Return the words and the line of each note of a kind from the last so many runs."""
         notes = self.notes.items()

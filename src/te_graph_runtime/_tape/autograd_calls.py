@@ -22,10 +22,14 @@ def roots_of(args: Sequence[Any]) -> Sequence[Any]:
 
 
 def stays_inside(
-    pending: Pending, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    pending: Pending,
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    reducers: Sequence[nn.Module],
 ) -> bool:
     """Say whether a call goes through no history but that of the pending calls, and will not raise
-    for its arguments."""
+    for its arguments. The hooks of these DDP modules will be part of it."""
     entry, roots = pending.entry, roots_of(args)
     if entry.joins_a_history or not (roots and all(map(pending.is_a_placeholder, roots))):
         return False
@@ -40,25 +44,26 @@ def stays_inside(
             return False
     if entry.effect is Effect.BACKWARD and not entry.spent.isdisjoint(refs):
         return False
-    return _sees_no_hooks(pending)
+    return _sees_no_hooks(pending, reducers)
 
 
-def _sees_no_hooks(pending: Pending) -> bool:
+def _sees_no_hooks(pending: Pending, reducers: Sequence[nn.Module]) -> bool:
     """The place on the tape fixes the parameters, but no other leaves."""
-    entry = pending.entry
-    if entry.hooks_registered == (registered := torch_private.hooks_registered()):
+    entry, registered = pending.entry, (torch_private.hooks_registered(), *map(id, reducers))
+    if entry.hooks_registered == registered:
         return True
     leaves = [each for each in pending.externals if each.requires_grad and each.is_leaf]
-    if any(map(_has_hooks, leaves)):
+    reduced = {id(each) for module in reducers for each in module.parameters()}
+    if any(_has_hooks(each, id(each) in reduced) for each in leaves):
         return False
     if all(type(each) is nn.Parameter for each in leaves):
         entry.hooks_registered = registered
     return True
 
 
-def _has_hooks(leaf: Tensor) -> bool:
+def _has_hooks(leaf: Tensor, is_reduced: bool) -> bool:
     if torch_private.hooks_on(leaf) or torch_private.base_of(leaf) is not leaf:
         return True
     with torch.enable_grad():
         node = node_hooks.accumulator_of(leaf)
-    return node_hooks.may_have(node) or bool(accumulators.users_hooks(node))
+    return (node_hooks.may_have(node) and not is_reduced) or bool(accumulators.users_hooks(node))

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from .._compat import frames, modes, torch_functions, trace_events
+from .._compat import frames, fsdp2, modes, torch_functions, trace_events
 from .._tracing import opcodes
 from ..errors import PACKAGE
 from .callables import getters, harmless, harmless_classes
@@ -37,6 +37,8 @@ class Caller(enum.Enum):
     #: Its calls need no look.
     QUIET = enum.auto()
     ORDINARY = enum.auto()
+    #: It may look at what a module's call that is pending would have left.
+    SHARDING = enum.auto()
     #: It must run without the tape: it is this library's, an optimizer's step, or enters a mode.
     OURS = enum.auto()
     OPTIMIZER = enum.auto()
@@ -75,6 +77,8 @@ def _caller_of(frame: FrameType) -> Caller:
         caller = Caller.OPTIMIZER
     elif torch_functions.changes_the_modes(code, home):
         caller = Caller.MODE
+    elif home.startswith(fsdp2.HOMES):
+        caller = Caller.SHARDING
     else:
         caller = Caller.ORDINARY
     _callers[id(code)] = caller

@@ -126,10 +126,13 @@ class Entry:
         #: What callers keep for this place on the tape.
         self.programs: dict[Hashable, Any] = {}
         self.skips: dict[Hashable, Any] = {}
+        self.histories: dict[Hashable, set[Ref]] = {}
         #: The path's numbers of calls, of externals and of results.
         self.depth = self.externals = self.results = 0
         #: The strongest effect on the path, and whether a gradient can flow out of it.
         self.effect, self.joins_a_history = Effect.NONE, False
+        #: Whether the path has the call of a whole module.
+        self.is_opaque = False
         #: The numbers of the externals that the path writes to.
         self.written: frozenset[int] = frozenset()
         #: The refs that the call returns, those among them that it makes, and the only one.
@@ -146,8 +149,9 @@ class Entry:
         #: Those of the call's tensors, and the forks of all paths that began with the same shapes.
         self.shapes: Hashable = None
         self.forks: list[Hashable] = parent.forks if parent and parent.depth else []
-        #: The count of hooks at which the path's parameters were last seen to have none.
-        self.hooks_registered = -1
+        #: The count of hooks at which the path's parameters were last seen to have none but those
+        #: of some DDP modules, and the ids of those.
+        self.hooks_registered: Hashable = None
 
     def add(
         self,
@@ -161,6 +165,7 @@ class Entry:
         child.key, child.call, child.signature, child.promoted = key, call, signature, promoted
         child.depth, child.externals, child.results = self.depth + 1, len(externals), self.results
         child.effect, child.spent = max(self.effect, call.effect), self.spent
+        child.is_opaque = self.is_opaque or signature.is_opaque
         if call.effect is Effect.BACKWARD and not call.kwargs.get("retain_graph"):
             child.spent |= {*call.refs}
         owners = (call.refs[at].owner for at in signature.written)

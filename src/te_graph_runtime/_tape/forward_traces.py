@@ -60,7 +60,9 @@ class ForwardTrace:
         call: functools.partial[Any],
         given: Sequence[Tensor],
         known: Understood | None,
+        is_whole: bool = False,
     ) -> None:
+        """If it `is_whole`, the call has the module's hooks too, and is captured as it is."""
         roots = {
             type(module).__name__: module,
             "its forward": getattr(call.func, "__func__", call.func),
@@ -74,9 +76,8 @@ class ForwardTrace:
         #: If neither is set, another trace may do better.
         self.understood: Understood | None = None
         self.obstacles: Sequence[Mismatch] | None = None
-        asks_more = (
-            _finds_attributes(behaviour, given) or behaviour.uses_grads or behaviour.may_escape
-        )
+        may_escape = behaviour.may_escape and not (is_whole and behaviour.compiled)
+        asks_more = _finds_attributes(behaviour, given) or behaviour.uses_grads or may_escape
         if behaviour.has_set_up:
             return
         if behaviour.obstacles or asks_more or _stores(behaviour, trace):
@@ -85,7 +86,7 @@ class ForwardTrace:
             self.obstacles = ()
         elif known is not None:
             self.understood = known if behaviour.takes_the_path_of(known.behaviour) else None
-        elif _is_on_the_device(guard := behaviour.guard({}, root=module)):
+        elif _is_on_the_device(guard := behaviour.guard({}, root=None if is_whole else module)):
             self.understood = Understood(behaviour, guard)
         else:
             self.obstacles = ()

@@ -6,7 +6,8 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ class Pending:
         self.last_read: Entry | None = None
         #: What the reads on the path that only test a tensor have given.
         self.answers: dict[Entry, bool] = {}
+        #: These give the contexts in which the calls are to be launched.
+        self.around_the_launch: list[Callable[[], AbstractContextManager[None]]] = []
         #: The refs whose placeholders the running launch will fill.
         self.unfilled: Sequence[Ref] = ()
 
@@ -58,7 +61,7 @@ class Pending:
 
     def clear(self) -> None:
         self.entry, self.refs, self.externals, self.handed = self._nowhere, {}, [], []
-        self.gradients, self.answers, self.last_read = {}, {}, None
+        self.gradients, self.answers, self.last_read, self.around_the_launch = {}, {}, None, []
 
     def note_cleared_gradients(self) -> None:
         if self.last_read is not None:

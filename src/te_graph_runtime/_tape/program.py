@@ -16,6 +16,7 @@ from .._layers import second_order
 from .._steps import previews
 from .entries import PLAIN, Context, Effect, Entry, Ref, substituted
 from .histories import Histories, behind
+from .pending import Held
 from .signatures import READS
 
 Values = dict[Ref, Tensor]
@@ -81,9 +82,11 @@ class Program:
             (e.call.function, e.call.context, e.signature.operators, names(e.call.refs))
             for e in self.entries
         )
-        options = (
+        options: Any = (
             repr(e.call.kwargs.get(n)) for e in self.entries if e.runs_autograd for n in _KEEPING
         )
+        held = (a for e in self.entries if e.runs_autograd for a in e.call.args if type(a) is Held)
+        options = *options, *(each.token for each in held)
         results = names(self.outputs), names(self.leaves), names(self.histories.roots)
         return *calls, *options, *results, names(self._inner_views), *map(id, self.held)
 
@@ -168,6 +171,13 @@ class Program:
             entry.make_eager(READS)
         return bool(self.reads)
 
+    def cut_modules_out(self, why: str) -> bool:
+        """Have its calls of whole modules made at once from now on. Say whether it has any."""
+        found = [entry for entry in self.entries if entry.signature.is_opaque]
+        for entry in found:
+            entry.make_eager(why)
+        return bool(found)
+
     def cut_autograd_out(self, why: str) -> bool:
         """Have its calls of autograd made at once from now on. Say whether it has any."""
         found = [entry for entry in self.entries if entry.runs_autograd]
@@ -189,6 +199,8 @@ class Program:
 
         Cut the tape if this is none, and say whether it was cut.
         """
+        if self.cut_modules_out("no backward follows it in the same graph"):
+            return True
         users = [entry for entry in self.entries if entry.call.effect]
         if not users:
             for entry in self.leaves.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -57,6 +58,9 @@ class Launcher(Protocol):
     def undo_previews(self) -> None:
         """No `launch` follows them."""
 
+    def run_as_a_step(self, function: Any, leaves: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Call a function that goes through the gradients of these, its first argument."""
+
     def run_eagerly(self, run: Callable[[], Any], kind: Hashable) -> Any:
         """Calls of one `kind` need the same memory."""
 
@@ -97,7 +101,7 @@ class Recorder:
 
     def forget(self) -> None:
         self._roots: dict[Hashable, Entry] = {}
-        self._root, self.novelty = Entry(), None
+        self.root, self.novelty = Entry(), None
         self._signatures: dict[Hashable, Signature] = {}
         self._numbers, self._size = numbers.Numbers(), 0
         #: The calls at which segments have forked, and whether there are too many paths.
@@ -128,7 +132,7 @@ class Recorder:
             settings = device, default, torch.is_inference_mode_enabled(), switches.state()
             if (root := self._roots.get(settings)) is None:
                 root = self._roots[settings] = Entry()
-            self.pending.entry = self._root = root
+            self.pending.entry = self.root = root
             self._indices = host_data.Indices(device)
         self.context = Context.now()
         return self.context
@@ -157,6 +161,31 @@ class Recorder:
         pending.take_back()
         return self._meet(key is not None, function, args, kwargs or {}, effect)
 
+    def put_off(self, function: Any, args: Sequence[Any], signature: Signature) -> Any:
+        """Do the same for a call of ours with this signature, or else return None."""
+        pending, context = self.pending, self.context or self.look()
+        if context is None:
+            return None
+        here, key = pending.entry, pending.key_of(function, context, args, None)
+        if key in here.obstacles or here.is_a_cut:
+            pending.take_back()
+            if not here.is_a_cut:
+                return None
+            self.cut()
+            return self.put_off(function, args, signature)
+        if key not in here.children:
+            entry = here.add(
+                key, self._call_of(function, args, {}), signature, pending.externals, {}
+            )
+            entry.line, self._size = known_code.present_line(), self._size + 1
+        return pending.advance(here.children[key])
+
+    def run_as_a_step(self, function: Any, leaves: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Launch all that is pending, and then do as `Launcher.run_as_a_step` says."""
+        self.cut()
+        with self._gate.aside:
+            return self._launcher.run_as_a_step(function, leaves, args, kwargs)
+
     def note_a_clearing(self) -> None:
         """Put on the tape that autocast forgets its casts."""
         here, key, self.has_old_casts = self.pending.entry, torch.clear_autocast_cache, False
@@ -182,7 +211,7 @@ class Recorder:
         """Make a call that only looks at the values of its first argument."""
         pending, tensor = self.pending, args[0]
         here, ref = pending.entry, pending.refs.get(id(tensor))
-        if here.effect or pending.gradients or not here.depth:
+        if here.effect or here.is_opaque or pending.gradients or not here.depth:
             return self.at_once(function, args, kwargs, _READ)
         if ref is None or ref.entry is None:
             storage = tensor.untyped_storage() if memory.is_plain(tensor) else None
@@ -253,14 +282,25 @@ class Recorder:
         spending = tuple([pending.refs[id(t)] for t in roots if pending.is_a_placeholder(t)])
         if pending.last_read and not end.depth:  # A jump has looked ahead, and was not taken.
             self._launcher.undo_previews()
+        contexts = pending.around_the_launch
         pending.clear()
         if not end.depth:
-            return
+            return None
         self._account.tally.live += end.depth
         if (program := end.programs.get((wanted, spending))) is None:
             program = self.novelty = Program(end, wanted, spending, externals)
             end.programs[wanted, spending] = program
             self._size += end.depth // 8
+        if not contexts:
+            return self._launch(program, externals, leaves)
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            return self._launch(program, externals, leaves)
+
+    def _launch(
+        self, program: Program, externals: Sequence[Tensor], leaves: Mapping[int, Tensor]
+    ) -> None:
         values: Values = {}
         self.is_launching = True
         try:
@@ -268,7 +308,17 @@ class Recorder:
                 self._launcher.launch(program, externals, leaves, values)
         finally:
             program.fill(values)
-            pending.unfilled, self.is_launching = (), False
+            self.pending.unfilled, self.is_launching = (), False
+
+    def _call_of(
+        self, function: Any, args: Sequence[Any], kwargs: Any, effect: Effect = Effect.NONE
+    ) -> Call:
+        """Its tensors must have been entered."""
+        known, context = self.pending.refs, self.context
+        assert context is not None
+        refs = [known[id(each)] for each in tensors_in((*args, *kwargs.values()))]
+        given = substituted((tuple(args), dict(kwargs)), lambda t: known[id(t)], Tensor)
+        return Call(function, given[0], given[1], context, refs, effect, _held_in(args, kwargs))
 
     def _run(self, function: Any, run: Callable[[], Any]) -> Any:
         self.cut()
@@ -334,9 +384,7 @@ class Recorder:
         assert context is not None
         here, key = pending.entry, pending.key_of(function, context, args, kwargs)
         tensors = list(tensors_in((*args, *kwargs.values())))
-        refs = [pending.refs[id(each)] for each in tensors]
-        given = substituted((tuple(args), dict(kwargs)), lambda t: pending.refs[id(t)], Tensor)
-        call = Call(function, given[0], given[1], context, refs, effect, _held_in(args, kwargs))
+        call = self._call_of(function, args, kwargs, effect)
         parameters = (each for each in tensors if type(each) is nn.Parameter)
         first_runs = [self._first_runs.setdefault(each, account.runs) for each in parameters]
         if effect >= Effect.UPDATE:
@@ -407,7 +455,7 @@ class Recorder:
         forms = {ref: (entry.form_of(ref, externals), number) for ref, number in numbers.items()}
         given = _token((*call.args, *call.kwargs.values()), forms), *call.kwargs
         # What autograd returns depends on the whole history.
-        place = entry if call.function is torch.autograd.grad else self._root
+        place = entry if call.function is torch.autograd.grad else self.root
         return place, call.function, call.context, given
 
     def _begins_other_shapes(self, mark: Hashable, shapes: Any, others: Sequence[Entry]) -> bool:

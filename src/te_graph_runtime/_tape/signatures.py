@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compat import cuda, modes, storages, torch_functions
+from .._compat.torch_private import version_of
 from .._core import memory
 from .._tracing import known_operators
 from .._tracing.memory_trace import tensors_in
@@ -67,6 +68,8 @@ class Signature:
     draws: bool = False
     #: Whether those and the generators are all that it changes.
     is_undoable: bool = True
+    #: Whether it uses and changes more than its tensors, as a whole module does.
+    is_opaque: bool = False
     #: The tape's count of runs when it was seen first.
     run: int = 0
     #: Whether a wait may have been a library's set-up, so that it deserves another look.
@@ -110,7 +113,7 @@ def observed(
     call: Callable[[], Any], tensors: Sequence[Tensor], runs_autograd: bool = False
 ) -> tuple[Any, Signature]:
     """Make a call that has these tensors among its arguments. Return its result and signature."""
-    before = [(Form.of(t), t.grad_fn, t.data_ptr()) for t in tensors]
+    earlier = before(tensors)
     if runs_autograd:  # Under a mode it would take other paths than in eager.
         result, signature, waits = call(), Signature(kernels=1, draws=True), list[None]()
     else:
@@ -124,12 +127,33 @@ def observed(
         signature.obstacle = READS if is_a_read else signature.obstacle or UNKNOWN
     if signature.obstacle is None:
         signature.container = type(result) if is_sequence else None
-        signature.obstacle = _note_effects(signature, tensors, before) or _note_results(
+        signature.obstacle = _note_effects(signature, tensors, earlier) or _note_results(
             signature, tensors, returned, runs_autograd
         )
     if signature.obstacle is None and waits:
         signature.obstacle, signature.is_doubtful = WAITS, True
     return result, signature
+
+
+def before(tensors: Sequence[Tensor]) -> list[tuple[Form, Any, int, int]]:
+    """Return what shows the effects of a call on these."""
+    return [
+        (Form.of(t), t.grad_fn, t.data_ptr(), 0 if t.is_inference() else version_of(t))
+        for t in tensors
+    ]
+
+
+def of_a_module(
+    tensors: Sequence[Tensor], earlier: Sequence[Any], returned: Sequence[Tensor], kernels: int
+) -> Signature:
+    """It must leave its arguments alone, and return tensors with memory of their own."""
+    results = [Result(Form.of(each), None, False, False) for each in returned]
+    signature = Signature(None, kernels, (), results, list, draws=True, is_opaque=True, run=-1)
+    are_plain = all(_is_on_the_device(t) and not (t.requires_grad and t.is_leaf) for t in returned)
+    own = are_plain and set(map(_memory_of, returned)) - set(map(_memory_of, tensors))
+    if not own or len(own) < len(returned) or before(tensors) != earlier:
+        signature.obstacle = UNKNOWN
+    return signature
 
 
 def _is_on_the_device(value: Any) -> bool:
@@ -144,10 +168,12 @@ def _is_on_the_device(value: Any) -> bool:
 
 
 def _note_effects(
-    signature: Signature, tensors: Sequence[Tensor], before: Sequence[tuple[Form, Any, int]]
+    signature: Signature, tensors: Sequence[Tensor], earlier: Sequence[tuple[Form, Any, int, int]]
 ) -> str | None:
     rebased, made_leaves = [], []
-    for position, (tensor, (form, node, address)) in enumerate(zip(tensors, before, strict=True)):
+    for position, (tensor, (form, node, address, _)) in enumerate(
+        zip(tensors, earlier, strict=True)
+    ):
         now = Form.of(tensor)
         if now[:4] != form[:4] or tensor.data_ptr() != address:
             return UNKNOWN

@@ -199,7 +199,7 @@ class Skipper:
         recorder, pending = self._recorder, self._recorder.pending
         context = recorder.context or recorder.look() or (recorder.is_tracing and Context.now())
         try:
-            outline = _outline(call, given)
+            outline = outline_of(call, given)
             tensors = [pending.refs.get(id(t)) or pending.form_token(t) for t in given]
         except Unusual:
             return None
@@ -230,13 +230,13 @@ class Skipper:
         return trace.result
 
 
-def _outline(value: Any, given: list[Tensor]) -> Hashable:
+def outline_of(value: Any, given: list[Tensor]) -> Hashable:
     """Return all of a forward's arguments but their tensors, which it adds to those `given`."""
     kind: Any = type(value)
     if kind is tuple or kind is list:
-        return kind, *[_outline(each, given) for each in value]
+        return kind, *[outline_of(each, given) for each in value]
     if kind is dict:
-        return kind, tuple(value), *[_outline(each, given) for each in value.values()]
+        return kind, tuple(value), *[outline_of(each, given) for each in value.values()]
     if kind is not Tensor and kind is not nn.Parameter:
         return constant_token(value)
     given.append(value)

@@ -26,7 +26,9 @@ from .call_watch import Caller, CallWatch
 from .callables import Verdict
 from .entries import Effect
 from .gate import Gate
+from .module_calls import ModuleCalls
 from .recorder import Launcher, Recorder
+from .reductions import Reductions
 from .signatures import Signature
 from .skipping import Skipper
 from .updates import Updates
@@ -80,6 +82,8 @@ class Tape(TorchFunctionMode):
         self.recorder = recorder = Recorder(launcher, account, gate)
         self.updates = Updates(recorder, gate, account)
         self.skipper = Skipper(recorder, gate, account, audits)
+        self.reductions = Reductions(recorder, gate, account)
+        self.module_calls = ModuleCalls(recorder, gate, account)
         self._pending = recorder.pending
         #: The modules that launch kernels past torch's functions, and so need graphs of their own.
         self._opaque: MutableSet[nn.Module] = weakref.WeakSet()
@@ -94,6 +98,7 @@ class Tape(TorchFunctionMode):
             self.recorder.begin_run()
             running.append(self)
             self.updates.divert()
+            self.module_calls.divert()
             self.gate.start()
             if self.recorder.has_met_arrays:
                 self.gate.subscripts.install()
@@ -105,6 +110,8 @@ class Tape(TorchFunctionMode):
         finally:
             self.gate.stop()
             self.updates.restore()
+            self.module_calls.restore()
+            self.reductions.end_run()
             self._pending.leaves.clear()
             self.wants_all = False
             running.clear()
@@ -163,6 +170,10 @@ class Tape(TorchFunctionMode):
             if frame not in gate.callers:
                 return
             self._reopen()
+        if caller is Caller.SHARDING:
+            caller = Caller.ORDINARY
+            if self._pending.entry.is_opaque:
+                sys.call_tracing(self._before, (frame, function, first, Verdict.CUT))
         if caller is not Caller.ORDINARY or (
             function is torch_functions.SET_EVAL_FRAME and modes.is_compile_wrapper(frame)
         ):
@@ -290,13 +301,27 @@ class Tape(TorchFunctionMode):
         return self.recorder.at_once(func, args, kwargs, _READ)
 
     def _differentiate(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
-        if autograd_calls.stays_inside(self._pending, func, args, kwargs):
-            effect = Effect.NONE if func is torch.autograd.grad else Effect.BACKWARD
-            return self.recorder.call(func, args, kwargs, effect)
-        if not (kwargs.get("retain_graph") or kwargs.get("create_graph") or kwargs.get("inputs")):
-            if func is not torch.autograd.grad:
-                self.recorder.cut(autograd_calls.roots_of(args))
-        return self.recorder.at_once(func, args, kwargs, Signature())
+        recorder, roots = self.recorder, autograd_calls.roots_of(args)
+        is_plain = func is not torch.autograd.grad and not kwargs.get("inputs")
+        reducers = self.reductions.reached_by(roots) if is_plain else ()
+        is_opaque = self._pending.entry.is_opaque
+        if (is_plain or not is_opaque) and autograd_calls.stays_inside(
+            self._pending, func, args, kwargs, reducers
+        ):
+            if func is torch.autograd.grad:
+                return recorder.call(func, args, kwargs)
+            if reducers:
+                self.reductions.put_off(reducers, func, args, kwargs)
+            else:
+                recorder.call(func, args, kwargs, Effect.BACKWARD)
+            if reducers or is_opaque:  # It reads settings, which may change at once.
+                recorder.cut()
+            return None
+        if is_plain:
+            keeps_its_graph = kwargs.get("retain_graph") or kwargs.get("create_graph")
+            recorder.cut(() if keeps_its_graph else roots)
+            self.reductions.before_a_backward(roots)
+        return recorder.at_once(func, args, kwargs, Signature())
 
 
 _SPECIAL: dict[Any, Callable[[Tape, Any, Any, Kwargs], Any]] = {

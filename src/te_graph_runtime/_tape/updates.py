@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._compat import modes, torch_functions, torch_private
+from .._compat import dtensors, modes, torch_functions, torch_private
 from .._core.grads import are_present, grad_of, set_grads
 from .._core.patching import MISSING, assigned
 from .._steps import optimizer_calls, optimizers
@@ -91,6 +91,9 @@ class Updates:
                 return own(parameters, *args, **kwargs)
             listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             if {*map(type, listed)} != {nn.Parameter}:
+                if any(map(dtensors.is_dtensor, listed)):  # No placeholder can be their norm.
+                    with self._gate.inside:
+                        return self._recorder.run_as_a_step(own, listed, args, kwargs)
                 return own(listed, *args, **kwargs)
             with self._gate.inside:
                 grads = list(map(grad_of, listed))

@@ -331,6 +331,14 @@ class Calls:
                 self._stop(Cause.SIDE_EFFECT, "sets a seed")
             elif short == "initial_seed" and (source := accesses.source_of(args[0])):
                 self._reads.read(source, _seed_of)
+        elif args and isinstance(args[0], private_code.STORE):
+            self._stop(Cause.SIDE_EFFECT, "uses a store")
+        elif (
+            args
+            and isinstance(args[0], private_code.FUTURE)
+            and accesses.source_of(args[0]) is None
+        ):
+            self.hand_on(args[1:])
         elif kind == "operator":
             accesses.decisions -= 1
             self.uses_streams |= "Stream" in name

@@ -149,12 +149,13 @@ class Guard:
         return None
 
     @contextlib.contextmanager
-    def as_captured(self) -> Iterator[None]:
-        """Give the hooks, and the places that had plain values, what they had."""
+    def as_captured(self, with_objects: bool = False) -> Iterator[None]:
+        """Give the hooks and the places what they had: plain values, and if asked objects too."""
         with contextlib.ExitStack() as stack:
             for read, value in list(reads.differences(self.reads, {}, self._fits)):
                 is_a_place = read.fetch is reads.item or type(read.owner.value) is CellType
-                if is_a_place and reads.is_value(read.target.value) and reads.is_value(value):
+                are_plain = reads.is_value(read.target.value) and reads.is_value(value)
+                if is_a_place and (are_plain or with_objects):
                     place = Place(read.owner, read.key)
                     stack.callback(place.store, Store.ASSIGN, value)
                     place.store(Store.ASSIGN, read.target.value)

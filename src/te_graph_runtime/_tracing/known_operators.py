@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import cuda, modes
+from .._compat import cuda, distributed, modes
 
 #: They hand cuBLAS a workspace, which most of its kernels leave alone.
 PRODUCTS = frozenset("addmm addmv baddbmm bmm dot mm mv".split())
@@ -67,6 +67,8 @@ _IN_ANY_ORDER = frozenset(
     upsample_nearest2d_backward
     """.split()
 )
+#: The namespaces of the operators whose kernels a capture is sure to see.
+TORCHS = "aten", "prim", "profiler", "fsdp::", *distributed.OPERATORS
 LISTED = _DETERMINISTIC | _IN_ANY_ORDER
 _BY_DATA = frozenset((torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output))
 

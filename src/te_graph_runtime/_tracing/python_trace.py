@@ -161,6 +161,8 @@ class PythonTrace:
         #: The libraries that the program itself has called, and so may have handed to known code.
         self._packages: set[str] = set()
         self._aliases: dict[Source, Tensor] = {}
+        #: It must not outlive its call, as its variables would. Autograd copies a gradient that
+        #: anything else refers to, and to copy a DTensor may take a collective.
         self._frame: FrameType | None = None
         self._pauses = 0
 
@@ -324,6 +326,8 @@ class PythonTrace:
             return self._enter_frame(frame, known)
         except Exception as error:
             return self._fail(error)
+        finally:
+            self._frame = None
 
     def _is_called_in_sight(self, frame: FrameType) -> bool:
         caller = frame.f_back
@@ -479,6 +483,7 @@ class PythonTrace:
                 accesses.decisions += event == "exception"
                 if event == "return":
                     self._repeated.finish(frame)
+                    self._frame = None
             elif (step := steps.get(offset := frame.f_lasti)) is not None:
                 ran(offset)
                 handler, top, argument, decides = step
@@ -504,6 +509,7 @@ class PythonTrace:
         def on_event(frame: FrameType, event: str, argument: Any) -> Any:
             self._pauses, self._is_in_a_cache = self._pauses - 1, False
             if event == "opcode":
+                self._frame = frame
                 try:
                     run(at(slot))
                 except Exception as error:

@@ -8,14 +8,11 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from .._compat import cuda, modes, storages
+from .._compat import cuda, dtensors, modes, storages
 from .._core import memory
-from ..errors import Cause, Mismatch
 from . import known_operators
+from .collectives import Collective
 from .memory_trace import LibraryUse, tensors_in
-from .python_trace import Refusal
-
-COMMUNICATES = Mismatch(Cause.COLLECTIVE, "it communicates with other ranks")
 
 
 class StorageLog(modes.TransparentMode):
@@ -35,11 +32,9 @@ class StorageLog(modes.TransparentMode):
         #: Those on the host, which the graph's copies read when it is launched.
         self.pinned: list[UntypedStorage] = []
         self.libraries = LibraryUse()
-        self.has_collectives, self.allows_collectives, self.has_foreign_operators = (
-            False,
-            True,
-            False,
-        )
+        self.has_collectives = self.has_foreign_operators = False
+        #: Is told of each just before it is captured.
+        self.on_collective: Callable[[Collective], object] = bool
         #: Is told of each that an operator raises, even if the caller then catches it.
         self.on_error: Callable[[Exception], object] = bool
         #: Whether all that a launch changes is among the storages above. It is set at the end.
@@ -49,21 +44,23 @@ class StorageLog(modes.TransparentMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
         if error[0] is None:
-            self.is_undoable = self._count_nodes() == self._undoable_nodes
+            is_complete = self._count_nodes() == self._undoable_nodes
+            self.is_undoable = is_complete and not self.has_collectives
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = modes.schema_of(func)
-        if schema.is_view or not schema.names:
-            return func(*args, **(kwargs or {}))
-        if schema.is_collective:
-            if not self.allows_collectives:
-                raise Refusal(COMMUNICATES)
+        if types and dtensors.are_among(types):
+            return NotImplemented
+        schema, kwargs = modes.schema_of(func), kwargs or {}
+        if schema.is_view or not schema.names or modes.is_faking():
+            return func(*args, **kwargs)
+        if schema.is_collective and (collective := Collective.of(func, args, kwargs)):
             self.has_collectives = True
+            self.on_collective(collective)
         self.libraries.note(func)
-        self.has_foreign_operators |= not schema.name.startswith(("aten", "prim", "profiler"))
+        self.has_foreign_operators |= not schema.name.startswith(known_operators.TORCHS)
         with modes.without_torch_function():
             try:
-                return self._run(func, args, kwargs or {})
+                return self._run(func, args, kwargs)
             except Exception as error:
                 self.on_error(error)
                 raise

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import torch_private
+from .._compat import dtensors, torch_private
 from .._core import memory, trees
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class TensorGuard:
@@ -27,7 +30,7 @@ class TensorGuard:
         self._layout = self._layout_of(tensor)
         self.storages = set() if may_move else memory.storages_of([tensor])
         #: Whether `quick_checks` cover it.
-        self.is_quick = memory.is_plain(tensor) and not (by_value or weak or may_move)
+        self.is_quick = memory.is_plain_locally(tensor) and not (by_value or weak or may_move)
 
     def difference(self, now: Any) -> str | None:
         """Say how what is now in the tensor's place differs from it."""
@@ -58,8 +61,17 @@ class TensorGuard:
 
 
 def quick_checks(tensors: Sequence[Tensor]) -> list[Callable[[], bool]]:
-    """Return functions that all say True only while none of these plain tensors has changed."""
-    if not (distinct := list({id(tensor): tensor for tensor in tensors}.values())):
+    """Return functions that all say True only while none of these tensors has changed."""
+    sharded = list(filter(dtensors.is_dtensor, tensors))
+    shards = list(map(dtensors.local_of, sharded))
+    flags = list(map(_requires_grad, sharded))
+
+    def have_their_shards() -> bool:
+        are_the_same = all(map(operator.is_, map(dtensors.local_of, sharded), shards))
+        return are_the_same and [*map(_requires_grad, sharded)] == flags
+
+    plain = *filter(memory.is_plain, tensors), *shards
+    if not (distinct := list({id(tensor): tensor for tensor in plain}.values())):
         return []
     are_in_place = memory.address_check(distinct, [tensor.data_ptr() for tensor in distinct])
-    return [are_in_place, torch_private.layout_check(distinct)]
+    return [are_in_place, torch_private.layout_check(distinct), *[have_their_shards] * bool(shards)]

@@ -1,0 +1,1 @@
+"""Steps with their collectives, on real ranks."""
