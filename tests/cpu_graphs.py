@@ -46,7 +46,9 @@ def _alias(value):
         owner.data_ptr(), value.device, owner.nbytes()
     )
     storage.owner, empty = owner, torch.empty(0, dtype=value.dtype)
-    return empty.set_(storage, value.storage_offset(), value.shape, value.stride())
+    alias = empty.set_(storage, value.storage_offset(), value.shape, value.stride())
+    torch._C._set_conj(alias, value.is_conj())
+    return alias
 
 
 def _storages(values):
@@ -122,6 +124,8 @@ class _Recorder(TorchDispatchMode):
             return NotImplemented  # A DTensor, say: its own operators come here next.
         if _waits(func, args):
             raise RuntimeError("operation not permitted when stream is capturing")
+        if func is torch.ops.aten.to.dtype and args[0].dtype != args[1]:  # Then it is no view.
+            func, args, kwargs = torch.ops.aten._to_copy.default, args[:1], {"dtype": args[1]}
         if func.is_view or torch.Tag.inplace_view in func.tags or "_wrap_tensor" in func.name():
             return func(*args, **kwargs)
         inputs = _storages((args, kwargs))

@@ -20,9 +20,10 @@ from tests.parallel.programs import (
     local,
     mesh_of,
     sharded,
+    state_of,
 )
 from tests.ranks import on_ranks
-from tests.steps import UNITS, compared, losses
+from tests.steps import UNITS, compared, losses, mlp
 from tests.support import DEVICE, WIDTH, scripted
 from tests.training import Layer, Net
 
@@ -151,6 +152,28 @@ def with_tensor_parallelism():
         assert is_skipped(handle) == (reads is None)
 
 
+def with_clipping_in_two_calls_and_a_result_that_is_on_its_way():
+    def program(wrap):
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        model, history = parallel.parallelize_module(mlp(), mesh_of(), plan), []
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            norm = nn.utils.get_total_norm([each.grad for each in model.parameters()]).full_tensor()
+            nn.utils.clip_grads_with_norm_(model.parameters(), 0.05, norm)
+            optimizer.step()
+            history.append(norm.item())
+
+        losses(step, 24)
+        return history, state_of(model)
+
+    tally = compared(program, UNITS)._runner.live.account.tally
+    assert tally.eager <= 2 and not tally.waiting
+
+
 def hybrid():
     assert is_skipped(check(fsdp(mesh=mesh_of(2, 2))))
     assert is_skipped(check(fsdp(mesh=mesh_of(2, 2), mp_policy=MIXED), microbatches=2))
@@ -175,7 +198,10 @@ SCENARIOS = {
     "accumulation": [with_accumulation, with_gradients_that_the_program_keeps],
     "live": [with_live_python],
     "odd": [with_a_whole_weight_outside_the_forward, with_a_change_between_forward_and_backward],
-    "tensor parallelism": [with_tensor_parallelism],
+    "tensor parallelism": [
+        with_tensor_parallelism,
+        with_clipping_in_two_calls_and_a_result_that_is_on_its_way,
+    ],
 }
 
 

@@ -6,9 +6,11 @@ import weakref
 import torch
 from torch import nn, optim
 
-from tests.steps import UNITS, WHOLE
+from te_graph_runtime import graph_step
+from tests.steps import UNITS, WHOLE, losses
 from tests.support import DEVICE, WIDTH
 from tests.tape.stepping import checked, having
+from tests.training import Layer
 
 
 def alive_after(body, tier, steps, least):
@@ -54,3 +56,16 @@ def test_code_that_is_compiled_in_each_step():
         return s.descend(s.loss(x) * eval(code))
 
     assert alive_after(body, WHOLE, 24, 10) <= 4
+
+
+def test_a_module_that_all_steps_share_keeps_no_others():
+    """transformers has such modules as globals."""
+    shared, references = Layer(), []
+    for _ in range(2):
+        model, history = Layer(), []
+        step = graph_step(lambda x, m=model, h=history: h.append(shared(m(x)).sum().item()))
+        losses(step, 12)
+        assert step.stats.replays
+        references.append(weakref.ref(model))
+    gc.collect()
+    assert references[0]() is None

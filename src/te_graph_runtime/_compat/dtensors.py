@@ -45,6 +45,11 @@ def completed(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def arrived(tensor: Tensor) -> Tensor:
+    """Return a plain tensor with the same history, in the place of one that is on its way."""
+    return tensor.clone() if type(tensor) is _pending_class() else tensor
+
+
 def local_data(tensor: Tensor) -> Tensor:
     """Return this rank's part of a tensor, ready for use on the current stream."""
     return tensor if type(tensor) is Tensor else completed(local_shard(tensor))

@@ -212,12 +212,12 @@ def looks_at_metadata(name: str) -> bool:
     return name in _OF_METADATA
 
 
-def clipping_cells() -> list[Any]:
-    """Return the cells in which torch's clipping functions have what they call in turn. Programs
-    import them by name, so only there can a call be diverted."""
-    functions = torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_
+def clipping_cells(*names: str) -> list[Any]:
+    """Return the cells in which these functions of ``torch.nn.utils`` have what they call in turn.
+    Programs import them by name, so only there can a call be diverted."""
+    functions = (getattr(torch.nn.utils, name) for name in names)
     own = (each for each in functions if each.__module__ == "torch.nn.utils.clip_grad")
-    return [f.__closure__[0] for f in own if f.__code__.co_freevars == ("func",)]  # type: ignore[index]
+    return [f.__closure__[0] for f in own if f.__code__.co_freevars == ("func",)]
 
 
 @contextlib.contextmanager

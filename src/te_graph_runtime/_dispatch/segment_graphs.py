@@ -14,7 +14,7 @@ from .._tape.account import Account
 from .._tape.binding import Binding, Lifetimes
 from .._tape.entries import Effect, Entry, Ref
 from .._tape.program import Program, Values
-from .._tape.segment import Segment
+from .._tape.segment import Segment, with_leaves
 from .._tape.updates import update
 from ..errors import Cause, Mismatch
 from . import memory_pressure
@@ -131,7 +131,8 @@ class SegmentGraphs:
         if (runner := self._steps.get(key := (function, *map(id, leaves)))) is None:
             if len(self._steps) >= REMEMBERED_STEPS:
                 self._steps.pop(next(iter(self._steps))).reset()
-            step, options = functools.partial(function, leaves), {**self._options, "branches": 1}
+            step = functools.partial(with_leaves, function, leaves)
+            options = {**self._options, "branches": 1}
             runner = self._steps[key] = StepRunner(step, options, self.update_pool)
         tally, replays = self._account.tally, runner.stats.replays
         result = runner(args, dict(kwargs))

@@ -239,7 +239,7 @@ class StepRunner:
             return self._fall_back(obstacle, call)
         self._unsettled = self._unsettled + 1 if (unrest := unrest_of(self._wrappers)) else 0
         if unrest and self._unsettled <= MOST_UNSETTLED:
-            if self.stats.replays:
+            if self.stats.replays or self._unsettled > MOST_UNSETTLED // 4:
                 learner.reasons[unrest.cause] = unrest
             return self._eager(unrest.cause, call)
         is_cheap = any(s.family == call.family and s.can_be_borrowed for s in graphs.surveys)

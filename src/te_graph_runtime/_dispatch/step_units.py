@@ -40,7 +40,6 @@ class Units:
 
     def cover(self, outline: Hashable) -> list[nn.Module]:
         """Attach units to those modules that have no graphs yet. Return all that are new to it."""
-        roots: list[nn.Module] = []
         known = () if outline in self._covered else (each() for each in self._roots[outline])
         for root in (new := [each for each in known if each is not None]):
             attached = [
@@ -49,10 +48,11 @@ class Units:
             trees = (each.tree for each in attached if isinstance(each, Unit))
             of_steps = {tree for tree in trees if isinstance(tree, UnitTree) and tree.is_of_a_step}
             self.trees += of_steps - {*self.trees}
-            roots += [] if attached else [root]
-        if roots:
-            self.trees.append(tree := UnitTree(self._driver, roots, self._options, self._budget))
-            tree.is_of_a_step = tree.shared.is_disabled = True
+            if not attached:  # Another step may share one root, and must not keep the others.
+                self.trees.append(
+                    tree := UnitTree(self._driver, [root], self._options, self._budget)
+                )
+                tree.is_of_a_step = tree.shared.is_disabled = True
         self._covered.add(outline)
         return new
 

@@ -180,7 +180,7 @@ class ModuleCalls:
             if trace.obstacles is not None:
                 self.refused[module] = trace.obstacles
             return trace.result
-        returned = trees.flatten(trace.result)[0]
+        returned = list(map(dtensors.arrived, trees.flatten(trace.result)[0]))
         signature = signatures.of_a_module(given, before, returned, _weight_of(module))
         faults = {
             "waits for the GPU": waits,
@@ -230,7 +230,7 @@ def call_of_a_module(held: Held, *tensors: Tensor) -> list[Tensor]:
     template: Any = held.token
     (module,), (args, kwargs) = held.objects, template.build(iter(tensors))
     with threads.bypassed():
-        return trees.flatten(module(*args, **kwargs))[0]
+        return list(map(dtensors.arrived, trees.flatten(module(*args, **kwargs))[0]))
 
 
 def _communicates(module: nn.Module) -> bool:

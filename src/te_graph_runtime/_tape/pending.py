@@ -102,6 +102,12 @@ class Pending:
         self.refs.update(zip(map(id, map(_placeholder_of, refs)), refs, strict=True))
         self.handed += refs
 
+    def leaves_of(self, grads: Sequence[Any]) -> list[Tensor]:
+        """Return the leaves that have these gradients, or none unless all are known."""
+        found: Any = [self.leaves.get(id(each)) for each in grads]
+        pairs = zip(found, grads, strict=True)
+        return found if all(p is not None and p.grad is grad for p, grad in pairs) else []
+
     def tensor_of(self, ref: Ref) -> Tensor:
         return self.externals[ref.index] if ref.entry is None else ref.placeholder
 

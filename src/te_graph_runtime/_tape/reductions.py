@@ -30,7 +30,7 @@ from .recorder import Recorder
 #: After this many backwards in a row that no graph could hold, its modules get graphs instead.
 #: The reduction then overlaps at least with theirs.
 MOST_MISSES = 24
-EAGER_REDUCTION = "DDP's reduction"
+EAGER_REDUCTION = "DDP's reduction, as no one graph holds its forward and its backward"
 
 
 @dataclass

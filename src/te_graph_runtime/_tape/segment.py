@@ -23,3 +23,7 @@ class Segment(nn.Module):
 
     def forward(self, variant: int, /, *inputs: Tensor) -> tuple[Tensor | None, ...]:
         return self.run(variant, inputs, [*self.objects])
+
+
+def with_leaves(function: Any, leaves: Sequence[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    return function([*leaves], *args, **kwargs)

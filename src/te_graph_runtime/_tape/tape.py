@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._compat import cuda, modes, torch_functions, torch_private
+from .._compat import cuda, dtensors, modes, torch_functions, torch_private
 from .._compat.subscripts import Subscripts
 from .._core import threads
 from . import autograd_calls, callables, host_data, signatures
@@ -273,7 +273,9 @@ class Tape(TorchFunctionMode):
         if pending.entry.effect is Effect.BACKWARD or pending.is_a_placeholder(leaf):
             self.account.note(Kind.CUT, "it looks at a gradient")
             self.recorder.cut()
-        if (grad := func(leaf)) is not None and type(leaf) is nn.Parameter:
+        if (grad := func(leaf)) is not None and (
+            type(leaf) is nn.Parameter or dtensors.is_dtensor(leaf)
+        ):
             pending.leaves[id(grad)] = leaf
         return grad
 

@@ -37,8 +37,16 @@ class Updates:
         #: The optimizers that have been met, each with why it cannot be captured.
         self.optimizers: MutableMapping[Any, str | None] = weakref.WeakKeyDictionary()
         self._diverted: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        cells = torch_functions.clipping_cells()
-        self._clippers = [(c, c.cell_contents, self._clipper(c.cell_contents)) for c in cells]
+        makers = {
+            self._clipper: ("clip_grad_norm_", "clip_grad_value_"),
+            self._scaler: ("clip_grads_with_norm_",),
+            self._measurer: ("get_total_norm",),
+        }
+        self._clippers = [
+            (cell, cell.cell_contents, modes.never_compiled(make(cell.cell_contents), False))
+            for make, names in makers.items()
+            for cell in torch_functions.clipping_cells(*names)
+        ]
 
     def meet(self, optimizer: Any) -> None:
         if torch_private.is_own_optimizer(optimizer) and optimizer not in self.optimizers:
@@ -91,10 +99,7 @@ class Updates:
                 return own(parameters, *args, **kwargs)
             listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             if {*map(type, listed)} != {nn.Parameter}:
-                if any(map(dtensors.is_dtensor, listed)):  # No placeholder can be their norm.
-                    with self._gate.inside:
-                        return self._recorder.run_as_a_step(own, listed, args, kwargs)
-                return own(listed, *args, **kwargs)
+                return self._over_shards(own, listed, args, kwargs)
             with self._gate.inside:
                 grads = list(map(grad_of, listed))
                 if not {*map(type, grads)} <= {Tensor, type(None)}:
@@ -104,7 +109,36 @@ class Updates:
                 given = Held(listed, token), *args
                 return self._recorder.call(whole, given, kwargs, Effect.USES_GRADS)
 
-        return modes.never_compiled(clip, is_recursive=False)
+        return clip
+
+    def _scaler(self, own: Callable[..., Any]) -> Callable[..., Any]:
+        def scale(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._gate.is_open() or isinstance(parameters, Tensor):
+                return own(parameters, *args, **kwargs)
+            return self._over_shards(own, list(parameters), args, kwargs)
+
+        return scale
+
+    def _measurer(self, own: Callable[..., Any]) -> Callable[..., Any]:
+        def of_gradients(leaves: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+            return own(list(map(grad_of, leaves)), *args, **kwargs)
+
+        def measure(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._gate.is_open() and type(tensors) is list:
+                with self._gate.inside:
+                    leaves = self._recorder.pending.leaves_of(tensors)
+                if any(map(dtensors.is_dtensor, leaves)):
+                    return self._over_shards(of_gradients, leaves, args, kwargs)
+            return own(tensors, *args, **kwargs)
+
+        return measure
+
+    def _over_shards(self, function: Any, leaves: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Calls with DTensors cannot be put off, so such a function gets a graph of its own."""
+        if not any(map(dtensors.is_dtensor, leaves)):
+            return function(leaves, *args, **kwargs)
+        with self._gate.inside:
+            return self._recorder.run_as_a_step(function, leaves, args, kwargs)
 
     def _dtypes_of_the_norms(self, parameters: list[Tensor], grads: list[Any]) -> Hashable:
         """Return all that the form of their total norm depends on."""
