@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import MutableMapping, Sequence
 from typing import Any
@@ -15,31 +16,70 @@ Ddp = nn.parallel.DistributedDataParallel
 #: With any of these set, it does more than reduce buckets in the backward.
 _UNUSUAL = (
     *("mixed_precision", "buffer_hook", "_delay_all_reduce_params", "_use_python_reducer"),
-    "_require_manual_backward_finalization",
+    *("_require_manual_backward_finalization", "lazy_bucket_allocation"),
 )
+_OPTIMIZERS = "_in_backward_optimizers"
 _OWN_METHODS = "forward", "_pre_forward", "_run_ddp_forward", "_post_forward"
 #: By a module that finds its unused parameters: the reducer's marks for those that were used.
 _marks: MutableMapping[nn.Module, Tensor | None] = weakref.WeakKeyDictionary()
+#: By a reducer: its timings when it was last prepared for a backward.
+_prepared: MutableMapping[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 def obstacle(ddp: Any) -> str | None:
     """Say what keeps its reduction out of a graph for good."""
     if any(getattr(type(ddp), name) is not getattr(Ddp, name) for name in _OWN_METHODS):
         return "overrides the forward of DDP"
+    if ddp._comm_hooks and any(hasattr(p, _OPTIMIZERS) for p in ddp._module_parameters):
+        return "steps optimizers in its backward"
     return next((f"has DDP's `{name}`" for name in _UNUSUAL if vars(ddp).get(name)), None)
 
 
 def unrest(ddp: Any) -> str | None:
-    """Say what its next call may do that later ones will not."""
+    """Say what its next call or backward may do that later ones will not."""
+    return set_up_to_come(ddp) or ("waits for a backward" if is_prepared(ddp) else None)
+
+
+def set_up_to_come(ddp: Any) -> str | None:
+    _note_preparations()
     if ddp._join_config.enable:
         return "is under `join`"
     if not finds_unused(ddp):
-        return None if ddp._has_rebuilt_buckets else "has yet to rebuild its buckets"
+        if ddp._has_rebuilt_buckets:
+            return None
+        has_reduced = ddp.static_graph or any(ddp.reducer.get_backward_stats())
+        return "has yet to rebuild its buckets" if has_reduced else None
     if ddp not in _marks:
         _marks[ddp] = None
         with torch_private.uncounted_hooks():
             ddp.register_forward_pre_hook(_find_marks)
     return "has yet to reduce its gradients" if _marks[ddp] is None else None
+
+
+def is_prepared(ddp: Any) -> bool:
+    """Say whether the next backward will reduce, even under ``no_sync``, for an earlier forward."""
+    reducer = ddp.reducer
+    if reducer in _prepared and _prepared[reducer] != reducer.get_backward_stats():
+        del _prepared[reducer]
+    return reducer in _prepared
+
+
+@functools.cache
+def _note_preparations() -> None:
+    """A reducer does not tell whether it is prepared. But each reduction changes its timings."""
+    kind: Any = torch._C._distributed_c10d.Reducer
+    own = kind.prepare_for_backward
+
+    @modes.never_compiled
+    def prepare_for_backward(reducer: Any, outputs: Any) -> None:
+        own(reducer, outputs)
+        _prepared[reducer] = reducer.get_backward_stats()
+
+    kind.prepare_for_backward = prepare_for_backward
+
+
+def clones_its_outputs(ddp: Any) -> bool:
+    return finds_unused(ddp) and bool(ddp._ddp_sink_clone)
 
 
 def finds_unused(ddp: Any) -> bool:

@@ -59,7 +59,13 @@ def places_of(parameter: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def free_unsharded(parameter: Any) -> None:
-    parameter.free_unsharded_param()
+    if not kept_by(parameter):
+        parameter.free_unsharded_param()
+
+
+def kept_by(parameter: Any) -> list[Tensor]:
+    """Return the memory of its whole form, if it keeps that between passes."""
+    return [*parameter.all_gather_outputs] * getattr(parameter, "keep_unsharded_storage", False)
 
 
 def gradient_slots_of(root: Any) -> Iterator[tuple[Any, str]]:
@@ -79,7 +85,7 @@ def unrest(root: Any) -> str | None:
     """Say what an earlier pass has left for the next one to finish."""
     state = root._get_fsdp_state()
     if not state._state_ctx.all_states:
-        return "has not run yet"
+        return None  # Its first pass changes its books.
     if state._comm_ctx.post_forward_order or not all(g.is_sharded for g in groups_of(root)):
         return "is unsharded, as after a forward with no backward"
     values = [value for holder in holders_of(root) for value in vars(holder).values()]

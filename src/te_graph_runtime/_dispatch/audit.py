@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -141,7 +142,9 @@ class StepAuditor(Auditor):
             lines.known_compiled = compiled
             with tracing(lines, handle, survey.optimizers):
                 result = call.run(self._function)
-            words = None if lines.compiled == compiled else "it runs other compiled code now"
+            # Dynamo compiles the context manager of DDP's forward at first, and skips it later.
+            gone = {c for c in compiled - lines.compiled if c.co_filename != contextlib.__file__}
+            words = "it runs other compiled code now" if gone or lines.compiled - compiled else None
         else:
             with observing(handle, survey.optimizers), operators:
                 result = call.run(self._function)

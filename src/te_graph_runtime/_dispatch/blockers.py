@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
-from .._compat import dtensors, modes, torch_private, transformers
+from .._compat import ddp, dtensors, modes, torch_private, transformers
 from .._core import memory
 from .._core.introspection import line_of
 from .._graphs import delayed_wgrad, diagnosis
@@ -71,12 +72,23 @@ class Blockers:
                 yield Mismatch(Cause.UNCAPTURABLE, f"{name} delays its weight gradients")
             if any(dtensors.local_shard(p) is not p for p in child.parameters(False)):
                 yield Mismatch(Cause.COLLECTIVE, f"{name} has parameters that lie on several ranks")
-        if ddp := torch_private.running_ddp():
-            share = DDP_SHARE * memory.trainable_bytes(ddp)
-            limit = max(DDP_BUCKETS * ddp.bucket_bytes_cap, share)
+        if wrapper := torch_private.running_ddp():
+            share = DDP_SHARE * memory.trainable_bytes(wrapper)
+            limit = max(DDP_BUCKETS * wrapper.bucket_bytes_cap, share)
             if memory.trainable_bytes(module) > limit and any(True for _ in module.children()):
                 words = "one graph of it would keep DDP from reducing gradients in its backward"
                 yield Mismatch(Cause.OVERLAP, words)
+
+
+def of_outputs(reach: Sequence[frozenset[int]], inputs: int) -> Mismatch | None:
+    """`reach` has, for each output of a capture, the positions of the inputs and the ids of the
+    parameters behind it. A backward from any would tell DDP that all gradients are complete."""
+    if (wrapper := torch_private.running_ddp()) is None or ddp.finds_unused(wrapper):
+        return None
+    pairs = itertools.permutations({each.difference(range(inputs)) for each in reach}, 2)
+    if any(second and first.isdisjoint(second) for first, second in pairs):
+        return Mismatch(Cause.OVERLAP, "DDP may get a backward from each of its outputs")
+    return None
 
 
 def of_failure(module: nn.Module, error: Exception) -> tuple[object, Mismatch, bool]:

@@ -46,7 +46,7 @@ from .._tape.reductions import EAGER_REDUCTION
 from .._tape.tape import Tape, running
 from ..errors import Cause, FallbackError, Mismatch
 from . import memory_pressure
-from .blockers import FOR_PARTS, Blockers, of_failure
+from .blockers import FOR_PARTS, Blockers, of_failure, of_outputs
 from .budget import MemoryBudget
 from .call_capture import CallCapturer, needs_backward
 from .eager_cost import NO_GAIN, EagerCost
@@ -393,7 +393,8 @@ class Unit(GraphedCallable):
             return self._block(*of_failure(self.module, error))
         if isinstance(variant, Mismatch):
             return self._refused(self.learner.refuse(call.key, variant).reason, False)
-        if (obstacle := variant.replay.record.obstacle) is not None:
+        record = variant.replay.record
+        if obstacle := record.obstacle or of_outputs(record.reach, len(record.inputs)):
             self.graphs.remove(variant)
             return self._block(self.module, obstacle)
         variant.follows_an_audit = Cause.AUDIT in self.learner.reasons

@@ -60,11 +60,13 @@ class GradientRoutes:
         """Say whether a backward with edges may write ``.grad``, and hand autograd None.
 
         The accumulators still run, and so do DDP's hooks after them. But a hook in Python, on the
-        parameter or on its accumulator, must be shown the gradient.
+        parameter or on its accumulator, must be shown the gradient. FSDP would reduce one that it
+        finds before the backward of a second call has come.
         """
         return (
             self.direct is not None
             and not self._is_direct
+            and self._record.stage is None
             and self._main is None
             and self.accumulators is not None
             and self.accumulators.all_run_on(raw_stream)

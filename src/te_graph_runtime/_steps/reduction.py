@@ -24,6 +24,7 @@ from .wrappers import Books
 
 _INCOMPLETE = Mismatch(Cause.COLLECTIVE, "DDP does not get each gradient once in its backward")
 _UNUSUAL = Mismatch(Cause.COLLECTIVE, "DDP reduces sparse or complex gradients")
+_MOVING = Mismatch(Cause.COLLECTIVE, "DDP's buckets move")
 ASKS_THE_RANKS = Mismatch(
     Cause.COLLECTIVE, "it goes on after DDP has asked the other ranks about an unused parameter"
 )
@@ -92,6 +93,8 @@ class CapturedReduction(ddp.ReducerStandIn):
             raise Refusal(_INCOMPLETE)
         # A hook may have given the last ones other buffers.
         self._is_prepared, self._buckets = True, ddp.buckets_of(self._reducer)
+        if [b.buffer().data_ptr() for b in self._buckets] != [*map(Tensor.data_ptr, self._buffers)]:
+            raise Refusal(_MOVING)
 
     def _on_gradient(self, position: int, *_: Any) -> None:
         if self._marks is not None and self._leaves[position].grad is not None:

@@ -100,6 +100,10 @@ class Books:
         self.slots: list[GradientSlot] = []
         #: The user's functions and objects that it calls.
         self.hooks: list[Any] = []
+        #: Of DDP: whether it has a communication hook. Of FSDP: the hooks on its whole parameters.
+        self._had_a_hook: bool | None = None
+        self._unsharded: list[tuple[Tensor, list[Any]]] = []
+        self._registered = -1
         tables = self._of_ddp(wrapper) if isinstance(wrapper, ddp.Ddp) else self._of_fsdp(wrapper)
         self._tables = list({id(table): table for table in tables}.values())
         self._saved = {id(table): _entries_of(table) for table in self._tables}
@@ -112,6 +116,15 @@ class Books:
         self._sizes: dict[tuple[int, str], int] = {}
 
     def mismatch(self) -> Mismatch | None:
+        if self._had_a_hook is not None:
+            if unrest := unrest_of([self.wrapper]):
+                return unrest
+            if not self._had_a_hook and ddp.has_a_hook(self.wrapper):
+                return Mismatch(Cause.HOOK, "DDP has got a communication hook")
+        if (registered := torch_private.hooks_registered()) != self._registered:
+            if any(torch_private.hooks_on(leaf) != hooks for leaf, hooks in self._unsharded):
+                return Mismatch(Cause.HOOK, "the hooks on a whole parameter have changed")
+            self._registered = -1 if any(hooks for _, hooks in self._unsharded) else registered
         if [*map(len, self._containers.values())] != [*self._sizes.values()]:
             self._agreed.clear()
             self._doubtful = {id(table): table for table in self._tables}
@@ -149,7 +162,7 @@ class Books:
     def _of_ddp(self, wrapper: nn.Module) -> Iterator[Table]:
         self.leaves = ddp.parameters_of(wrapper, buckets := ddp.buckets_of(wrapper.reducer))
         self.tensors = [*self.leaves, *wrapper.buffers(), *(b.buffer() for b in buckets)]
-        self.hooks = ddp.hook_objects(wrapper)
+        self.hooks, self._had_a_hook = ddp.hook_objects(wrapper), ddp.has_a_hook(wrapper)
         if (marks := ddp.marks_of(wrapper)) is not None:
             self._marks = marks, marks.clone()
         yield vars(wrapper)
@@ -158,8 +171,10 @@ class Books:
     def _of_fsdp(self, wrapper: nn.Module) -> Iterator[Table]:
         parameters, holders = fsdp2.parameters_of(wrapper), fsdp2.holders_of(wrapper)
         self.tensors = [each.sharded_param for each in parameters]
-        unsharded = (fsdp2.unsharded_of(each) for each in parameters)
-        self.leaves = [*self.tensors, *(each for each in unsharded if each is not None)]
+        unsharded = [each for each in map(fsdp2.unsharded_of, parameters) if each is not None]
+        self._unsharded = [(each, torch_private.hooks_on(each)) for each in unsharded]
+        self.leaves = [*self.tensors, *unsharded]
+        self.tensors += [each for parameter in parameters for each in fsdp2.kept_by(parameter)]
         self.slots = [GradientSlot(*each) for each in fsdp2.gradient_slots_of(wrapper)]
         values = (value for holder in holders for value in vars(holder).values())
         self.hooks = list(filter(_is_a_hook, values))

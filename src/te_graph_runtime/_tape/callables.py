@@ -122,7 +122,7 @@ def _of_compiled(function: Any, first: Any) -> tuple[Verdict, bool]:
     if isinstance(function, type):
         if type(function.__new__) is FunctionType:
             return Verdict.HARMLESS, True
-        function = getattr(function.__new__, "__self__", function)
+        function = getattr(function.__new__, "__self__", None) or function
     elif getattr(function, "__name__", None) == "__new__":
         function = getattr(function, "__self__", function)
     elif torch_functions.is_an_operator(function):

@@ -2,7 +2,8 @@
 
 The graphs of a segment are one node to autograd, with an edge to each input that has a history. A
 backward from any output follows all those edges, and frees what lies behind them. So they must be
-*true*: eager's backward from that output would have gone there as well.
+*true*: eager's backward from that output would have gone there as well. The same holds for the edge
+to a leaf whose accumulator has a hook, which runs even with no gradient, as DDP's does.
 """
 
 from __future__ import annotations
@@ -11,6 +12,9 @@ import functools
 import operator
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
+import torch
+
+from .._compat import node_hooks
 from .entries import Call, Effect, Entry, Ref
 from .signatures import Signature
 
@@ -58,6 +62,14 @@ class Histories:
             alive = {r: m for r, m in (alive | owners).items() if last_uses.get(r, 0) > at}
             found = entry if len({*alive.values()}) <= 1 else found
         return found or self._entries[0]
+
+
+def minds_an_edge(tensor: torch.Tensor) -> bool:
+    """Say whether it matters that a backward comes to a tensor, if that brings no gradient."""
+    if not (tensor.is_leaf and tensor.requires_grad):
+        return not tensor.is_leaf
+    with torch.enable_grad():
+        return node_hooks.may_have(node_hooks.accumulator_of(tensor))
 
 
 def behind(entries: Sequence[Entry], roots: Collection[Ref], with_calls: bool = True) -> set[Ref]:

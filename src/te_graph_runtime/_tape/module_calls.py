@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._compat import ddp, dtensors, fsdp2, modes, private_code, te
@@ -36,6 +37,7 @@ from .skipping import outline_of
 #: A module is left to its parts once its guards have failed this much more often than held.
 MOST_FAILURES = 8
 REMEMBERED_KINDS = 256
+Places = Sequence[tuple[dict[str, Any], str, Tensor]]
 
 
 class _Known:
@@ -47,7 +49,7 @@ class _Known:
         self.understood, self.signature = understood, signature
         self.arguments, self.result = trees.template("", call), trees.template("", result)
         #: Where a forward leaves FSDP's whole parameters until the backward.
-        self.unsharded: Sequence[tuple[dict[str, Any], str, Tensor]] = ()
+        self.unsharded: Places = ()
 
 
 class _Candidate:
@@ -87,6 +89,8 @@ class ModuleCalls:
         #: What has gone wrong, until someone takes it.
         self.findings: list[Mismatch] = []
         self._diverted: list[_Diverted] = []
+        #: The pending calls, each with the parameters that its module had before it.
+        self._waiting: list[tuple[_Known, Places]] = []
 
     def meet(self, module: nn.Module, name: str) -> None:
         """Find the outermost modules in a tree that communicate, other than by DDP's reduction."""
@@ -121,6 +125,8 @@ class ModuleCalls:
         if self._gate.is_open() and module not in self.refused:
             self._recorder.cuts += 1  # No module around it may be skipped.
             with self._gate.inside as lifted:
+                if not all(_still_holds(*each) for each in self._waiting):
+                    self._recorder.cut()  # One launch can put back only one state.
                 found = self._find(module, call) if len(lifted) == 1 else None
                 if isinstance(found, _Known):
                     result = self._put_off(module, found, trees.flatten((args, kwargs))[0])
@@ -206,14 +212,18 @@ class ModuleCalls:
             return NotImplemented
         sharded = [(table, key, table[key]) for table, key, _ in known.unsharded]
         _place(known.unsharded)
+        self._waiting.append((known, sharded))
         launching = functools.partial(self._as_at_the_call, module, known, sharded)
         self._recorder.pending.around_the_launch.append(launching)
         self._account.note(Kind.SKIPPED, self._candidates[module].name)
+        if not torch.is_grad_enabled():  # It has no backward to wait for.
+            self._recorder.cut()
         return known.result.build(iter(returned))
 
     @contextlib.contextmanager
-    def _as_at_the_call(self, module: nn.Module, known: _Known, sharded: Any) -> Iterator[None]:
+    def _as_at_the_call(self, module: nn.Module, known: _Known, sharded: Places) -> Iterator[None]:
         """The program may since have changed what the forward reads."""
+        self._waiting.clear()
         _place(sharded)
         if (mismatch := (guard := known.understood.guard).mismatch()) is None:
             yield
@@ -233,6 +243,13 @@ def call_of_a_module(held: Held, *tensors: Tensor) -> list[Tensor]:
         return list(map(dtensors.arrived, trees.flatten(module(*args, **kwargs))[0]))
 
 
+def _still_holds(known: _Known, sharded: Places) -> bool:
+    _place(sharded)
+    mismatch = known.understood.guard.mismatch()
+    _place(known.unsharded)
+    return mismatch is None
+
+
 def _communicates(module: nn.Module) -> bool:
     is_spread = any(map(dtensors.is_dtensor, module.parameters(False)))
     return is_spread or fsdp2.is_sharded(module) or isinstance(module, nn.SyncBatchNorm)
@@ -250,6 +267,6 @@ def _is_new(result: Any, returned: Sequence[Tensor], understood: Understood) -> 
     return is_whole and memory.storages_of(returned).isdisjoint(understood.guard.storages)
 
 
-def _place(parameters: Sequence[tuple[dict[str, Any], str, Tensor]]) -> None:
+def _place(parameters: Places) -> None:
     for table, key, parameter in parameters:
         table[key] = parameter

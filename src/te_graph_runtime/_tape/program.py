@@ -15,7 +15,7 @@ from .._core import autograd_graph
 from .._layers import second_order
 from .._steps import previews
 from .entries import PLAIN, Context, Effect, Entry, Ref, substituted
-from .histories import Histories, behind
+from .histories import Histories, behind, minds_an_edge
 from .pending import Held
 from .signatures import READS
 
@@ -57,7 +57,7 @@ class Program:
         self._shaped = [
             r for e in self._views for r in e.call.refs if r not in involved and r.entry
         ]
-        with_history = [ref for ref in self.externals if not externals[ref.index].is_leaf]
+        with_history = [ref for ref in self.externals if minds_an_edge(externals[ref.index])]
         self.histories = Histories(self.entries, with_history, self.outputs, roots)
         read = {r for e in self.entries if e.signature.is_differentiable for r in e.call.refs}
         views = (ref for ref in wanted if ref.is_tracked and ref in read)

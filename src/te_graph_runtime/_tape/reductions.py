@@ -63,7 +63,7 @@ class Reductions:
     def takes(self, module: nn.Module) -> bool:
         """Say whether a call of this DDP module may go to `forward`."""
         with self._gate.inside:
-            if ddp.obstacle(module) or ddp.unrest(module):
+            if ddp.obstacle(module) or ddp.set_up_to_come(module):
                 return False
         if not torch.is_grad_enabled() or self._misses.get(module, MOST_MISSES) < MOST_MISSES:
             return True
@@ -80,6 +80,8 @@ class Reductions:
                 args, kwargs = ddp.before_forward(module, args, kwargs)
         with assigned(ddp.Ddp, **{ddp.RUNNING: module}):
             result = module.module(*args, **kwargs)
+        if torch.is_grad_enabled() and ddp.clones_its_outputs(module):
+            result = trees.replaced(result, _cloned)
         reduces = torch.is_grad_enabled() and module.require_backward_grad_sync
         vars(module)["require_forward_param_sync"] = reduces
         if torch.is_grad_enabled():
@@ -103,7 +105,7 @@ class Reductions:
         if refs not in known:
             known[refs] = behind(pending.entry.path(), refs, with_calls=False)
         found = (f for f in self._forwards if any(ref.owner in known[refs] for ref in f.refs))
-        return list(dict.fromkeys(each.module for each in found))
+        return [m for m in dict.fromkeys(each.module for each in found) if not ddp.is_prepared(m)]
 
     def put_off(
         self, modules: Sequence[nn.Module], function: Any, args: Sequence[Any], kwargs: Any
@@ -126,15 +128,18 @@ class Reductions:
     def before_a_backward(self, roots: Sequence[Any]) -> None:
         """Nothing may be pending. Without DDP's own node behind all outputs, a parameter counts as
         unused unless this very backward reaches it."""
+        reached = set[nn.Module]()
         for call in self._forwards:
             self._note_a_miss(call.module)
             if nodes := {each.grad_fn for each in call.outputs}:
                 if not nodes.isdisjoint(autograd_graph.nodes_behind(roots)):
-                    call.prepare(roots)
-                    call.outputs = ()
+                    reached.add(call.module)
+        for module in reached:
+            _Forward(module, True, ()).prepare(roots)
         for module in self._others:
             self._misses.setdefault(module, 1)
-        self._forwards, self._others = [each for each in self._forwards if each.outputs], []
+        self._forwards = [f for f in self._forwards if f.outputs and f.module not in reached]
+        self._others = []
 
     def end_run(self) -> None:
         for call in self._forwards:
@@ -159,3 +164,7 @@ def backward(held: Held, *args: Any, **kwargs: Any) -> None:
     for module, reduces in zip(held.objects, reducing, strict=True):
         _Forward(module, reduces, ()).prepare(autograd_calls.roots_of(args))
     function(*args, **kwargs)
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and not value.is_leaf else NotImplemented

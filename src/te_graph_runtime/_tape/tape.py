@@ -319,9 +319,9 @@ class Tape(TorchFunctionMode):
             if reducers or is_opaque:  # It reads settings, which may change at once.
                 recorder.cut()
             return None
-        if is_plain:
+        if func is not torch.autograd.grad:
             keeps_its_graph = kwargs.get("retain_graph") or kwargs.get("create_graph")
-            recorder.cut(() if keeps_its_graph else roots)
+            recorder.cut(roots if is_plain and not keeps_its_graph else ())
             self.reductions.before_a_backward(roots)
         return recorder.at_once(func, args, kwargs, Signature())
 

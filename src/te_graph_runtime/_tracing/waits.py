@@ -48,8 +48,10 @@ class WaitWatch(modes.TransparentMode):
 
 
 def _is_spared_under_capture(first: Any) -> bool:
-    """Say whether a wait is SyncBatchNorm's, or DDP's look at its marks after a backward."""
+    """Say whether a wait is SyncBatchNorm's, or DDP's look at its marks."""
     if any(distributed.is_sync_batch_norm(frame) for frame, _ in traceback.walk_stack(None)):
         return True
-    is_at_the_end = torch_private.backward_id() != -1 and torch_private.running_node() is None
-    return is_at_the_end and getattr(first, "dtype", None) is torch.int32
+    node = torch_private.running_node()
+    is_between_nodes = node is None or hasattr(node, "variable")  # Only an accumulator has that.
+    is_in_a_backward = torch_private.backward_id() != -1
+    return is_in_a_backward and is_between_nodes and getattr(first, "dtype", None) is torch.int32
