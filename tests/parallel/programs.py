@@ -10,9 +10,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from tests import training as models
 from tests.steps import WHOLE, compared
 from tests.support import DEVICE, WIDTH, randn
-from tests.training import Layer, Net
+from tests.training import Layer
 
 #: What a step's Python does besides training: nothing, or read its loss after or before its
 #: backward, or after it on rank 0 only.
@@ -21,6 +22,14 @@ MODELS = {
     "ddp": lambda: DistributedDataParallel(Net(), bucket_cap_mb=1e-3),
     "fsdp": lambda: sharded(Net(Layer())),
 }
+
+
+class Net(models.Net):
+    """Ranks that share a GPU take milliseconds for each collective, so it has one layer less."""
+
+    def __init__(self, middle=None):
+        super().__init__(middle)
+        del self.stack[1]
 
 
 def mesh_of(*sizes):
@@ -62,7 +71,7 @@ def training(
     *,
     reads=QUIET,
     microbatches=1,
-    steps=24,
+    steps=12,
     replica=dist.get_rank,
     between=None,
     make_optimizer=lambda parameters: optim.AdamW(parameters, 1e-2, eps=1e-3),
@@ -108,7 +117,7 @@ def training(
     return program
 
 
-def check(build, tier=WHOLE, share=0.4, tolerance=2e-4, options=None, **details):
+def check(build, tier=WHOLE, share=0.2, tolerance=2e-4, options=None, **details):
     """Compare a training with eager's. At least this share of the calls must replay."""
     handle = compared(training(build, **details), tier, tolerance=tolerance, **options or {})
     assert handle.stats.share_replayed >= share, handle

@@ -116,7 +116,7 @@ def overlapping():
     sys.setrecursionlimit(20_000)
     for build in MODELS.values():
         for branches in (1, 4):
-            handle = check(build, options={"branches": branches, "keep_graph": True})
+            handle = check(build, options={"branches": branches, "keep_graph": True}, steps=14)
             (part,) = next(iter(handle._runner.graphs)).parts
             before = ancestors_in(part.cuda_graph.raw_cuda_graph())
             kernels = (n for n in before if driver.node_type(n) == driver.NodeType.KERNEL)

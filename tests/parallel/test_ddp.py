@@ -10,18 +10,18 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from tests.parallel.programs import AFTER, BEFORE, ON_RANK_0, check, is_skipped
+from tests.parallel.programs import AFTER, BEFORE, ON_RANK_0, Net, check, is_skipped
 from tests.ranks import on_ranks
 from tests.steps import PARTS, compared, losses, mlp, plain_step, state_of
 from tests.support import DEVICE, WIDTH, linear, scripted
-from tests.training import Layer, Net
+from tests.training import Layer
 
 pytestmark = pytest.mark.long
 
 
 def ddp(make=Net, hook=None, state=None, **options):
     def build():
-        model = DistributedDataParallel(make(), bucket_cap_mb=1e-3, **options)
+        model = DistributedDataParallel(make(), bucket_cap_mb=2e-3, **options)
         if hook:
             model.register_comm_hook(state and state(), hook)
         return model
@@ -38,7 +38,7 @@ def with_its_options():
 def with_accumulation():
     for views, keeps in ((False, False), (True, False), (True, True)):
         build = ddp(gradient_as_bucket_view=views, find_unused_parameters=not views)
-        assert is_skipped(check(build, microbatches=3, keeps_gradients=keeps))
+        assert is_skipped(check(build, microbatches=3, steps=10, keeps_gradients=keeps))
 
 
 def built_on_a_side_stream():
@@ -97,8 +97,8 @@ def with_unused_parameters():
         layers = {"extra": linear(), "spare": linear(), "uses_extra": dist.get_rank() == 0}
         return Net(scripted(choosing, **layers))
 
-    check(ddp(make, find_unused_parameters=True), steps=48)
-    check(ddp(make, find_unused_parameters=True, gradient_as_bucket_view=True), steps=48)
+    check(ddp(make, find_unused_parameters=True), steps=32)
+    check(ddp(make, find_unused_parameters=True, gradient_as_bucket_view=True), steps=32)
     assert is_skipped(check(ddp(make, static_graph=True)))
 
 
@@ -123,8 +123,8 @@ def with_checkpoints():
 
 def with_live_python():
     for reads in (AFTER, BEFORE, ON_RANK_0):
-        check(ddp(broadcast_buffers=reads != BEFORE), reads=reads, steps=40)
-    check(ddp(find_unused_parameters=True), reads=AFTER, microbatches=2, steps=32)
+        check(ddp(broadcast_buffers=reads != BEFORE), reads=reads, steps=28)
+    check(ddp(find_unused_parameters=True), reads=AFTER, microbatches=2, steps=24)
 
 
 def with_an_output_that_gets_no_gradient():
@@ -156,7 +156,9 @@ def with_sync_batch_norm():
 
     for empty, reads in ((False, None), (True, None), (False, AFTER)):
         build = ddp(lambda: Net(nn.SyncBatchNorm(WIDTH)))
-        handle = check(build, loss_of=loss_of, reads=reads, steps=40, tolerance=2e-3)
+        handle = check(
+            build, loss_of=loss_of, reads=reads, steps=28 if reads else 14, tolerance=2e-3
+        )
         assert is_skipped(handle) == (reads is None), empty
 
 

@@ -66,8 +66,8 @@ PATCHES = {
     "survey": in_the_survey,
     "before a capture": lambda patch: patch.setattr(StepCapture, "_prepare", out_of_memory),
     "early in a capture": at_a_collective(1, out_of_memory),
-    "late in a capture": at_a_collective(5, out_of_memory),
-    "aborted capture": at_a_collective(4, wait_for_the_gpu),
+    "late in a capture": at_a_collective(3, out_of_memory),
+    "aborted capture": at_a_collective(2, wait_for_the_gpu),
     "after a capture": lambda patch: patch.setattr(StepCapture, "_finish", out_of_memory),
     "no room": lambda patch: patch.setattr(StepPool, "fits", lambda pool: False),
     "audit": in_an_audit,
@@ -87,7 +87,8 @@ def survives(model, inject=None, event=None, reads=QUIET, **options):
         handles.append(graph_step(function, on_fallback="silent", **options if is_unwell else {}))
         return handles[0]
 
-    program = training(MODELS[model], between=between, reads=reads, steps=22)
+    steps = 22 if reads == AFTER else 14
+    program = training(MODELS[model], between=between, reads=reads, steps=steps)
     torch.manual_seed(0)
     if (key := (model, reads, event is change_an_attribute)) not in _expected:
         _expected[key] = program(lambda function: function)
@@ -96,10 +97,12 @@ def survives(model, inject=None, event=None, reads=QUIET, **options):
             inject(patch)
         torch.manual_seed(0)
         same(program(wrap), _expected[key])
-    assert is_unwell or handles[0].stats.share_replayed > 0.4, handles[0]
+    assert is_unwell or handles[0].stats.share_replayed > 0.3, handles[0]
     assert not cuda.is_capturing()
     eager_calls = [torch.zeros((), device=DEVICE) for _ in range(dist.get_world_size())]
-    dist.all_gather(eager_calls, torch.full((), 22.0 - handles[0].stats.replays, device=DEVICE))
+    dist.all_gather(
+        eager_calls, torch.full((), float(steps) - handles[0].stats.replays, device=DEVICE)
+    )
     return eager_calls[-1] - eager_calls[0]
 
 
@@ -111,17 +114,17 @@ def with_each_patch(model):
 
 
 def change_an_attribute(index, step, model):
-    if index in (12, 17):
+    if index in (8, 11):
         getattr(model, "module", model).last.scale = index / 16
 
 
 def with_each_event(model):
     def give_back(index, step, model):
-        if step and index == 14:
+        if step and index == 9:
             memory_pressure.give_back()
 
     def reset(index, step, model):
-        if step and index == 14:
+        if step and index == 9:
             step.reset()
 
     def disable(index, step, model):

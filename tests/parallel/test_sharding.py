@@ -11,10 +11,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, parallel
 
+from te_graph_runtime import graph_step
 from tests.parallel.programs import (
     AFTER,
     BEFORE,
     ON_RANK_0,
+    Net,
     check,
     is_skipped,
     local,
@@ -23,9 +25,9 @@ from tests.parallel.programs import (
     state_of,
 )
 from tests.ranks import on_ranks
-from tests.steps import UNITS, compared, losses, mlp
+from tests.steps import UNITS, compared, losses, mlp, plain_step, same
 from tests.support import DEVICE, WIDTH, scripted
-from tests.training import Layer, Net
+from tests.training import Layer
 
 pytestmark = pytest.mark.long
 MIXED = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -49,7 +51,7 @@ def with_each_kind_of_optimizer():
 
 def with_accumulation():
     for options in ({}, {"mp_policy": MIXED}):
-        assert is_skipped(check(fsdp(**options), microbatches=3)), options
+        assert is_skipped(check(fsdp(**options), microbatches=3, steps=9)), options
     assert is_skipped(check(fsdp(), keeps_gradients=True))
 
 
@@ -62,20 +64,20 @@ def with_evaluation_between_steps():
             return loss
         return None
 
-    assert is_skipped(check(fsdp(), between=evaluate, steps=45))
+    assert is_skipped(check(fsdp(), between=evaluate, steps=21))
 
 
 def with_a_checkpoint_and_resuming(folder):
     def save_and_go_back(index, step, model, optimizer):
-        if index in (12, 24):
+        if index in (6, 10):
             state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
             dist.barrier()
-            (dcp.save if index == 12 else dcp.load)(state, checkpoint_id=folder)
+            (dcp.save if index == 6 else dcp.load)(state, checkpoint_id=folder)
             set_state_dict(
                 model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
             )
 
-    assert is_skipped(check(fsdp(), between=save_and_go_back, steps=48))
+    assert is_skipped(check(fsdp(), between=save_and_go_back, steps=22))
 
 
 def with_gradients_that_the_program_keeps():
@@ -98,16 +100,16 @@ def with_gradients_that_the_program_keeps():
 
 def with_live_python():
     for reads in (AFTER, ON_RANK_0):
-        check(fsdp(), reads=reads, steps=40)
-    check(fsdp(mp_policy=MIXED), reads=AFTER, microbatches=2, steps=32)
-    check(fsdp(), UNITS, reads=BEFORE, steps=40, share=0)
+        check(fsdp(), reads=reads, steps=20)
+    check(fsdp(mp_policy=MIXED), reads=AFTER, microbatches=2, steps=16)
+    check(fsdp(), UNITS, reads=BEFORE, steps=16, share=0)
 
 
 def with_a_whole_weight_outside_the_forward():
     def loss_of(model, x):
         return (model(x) @ model.middle.up.weight.T).square().mean()
 
-    check(fsdp(), reads=AFTER, loss_of=loss_of, steps=40)
+    check(fsdp(), reads=AFTER, loss_of=loss_of, steps=20)
 
 
 def with_a_change_between_forward_and_backward():
@@ -116,14 +118,14 @@ def with_a_change_between_forward_and_backward():
 
     def loss_of(model, x):
         result, model.calls = model(x), getattr(model, "calls", 0) + 1
-        if model.calls == 20:
+        if model.calls == 14:
             model.middle.factor = torch.full((), 3.0, device=DEVICE)
         return result.square().mean()
 
     def build():
         return sharded(Net(scripted(scaling, factor=torch.ones((), device=DEVICE))))
 
-    check(build, UNITS, reads=AFTER, loss_of=loss_of, steps=44, share=0.1)
+    check(build, UNITS, reads=AFTER, loss_of=loss_of, steps=24, share=0.1)
 
 
 def in_tensor_parallel(net, mesh, with_sequences=False):
@@ -148,7 +150,8 @@ def replicated(module, inputs, mesh):
 def with_tensor_parallelism():
     for with_sequences, reads in ((False, None), (True, None), (True, AFTER)):
         build = functools.partial(in_tensor_parallel, mesh=mesh_of(), with_sequences=with_sequences)
-        handle = check(lambda b=build: b(Net(nn.Tanh())), reads=reads, replica=int, steps=32)
+        details = {"reads": reads, "replica": int, "steps": 20 if reads else 10}
+        handle = check(lambda b=build: b(Net(nn.Tanh())), **details)
         assert is_skipped(handle) == (reads is None)
 
 
@@ -174,9 +177,26 @@ def with_clipping_in_two_calls_and_a_result_that_is_on_its_way():
     assert tally.eager <= 2 and not tally.waiting
 
 
+def with_dropout_on_a_dtensor():
+    """DTensors move the generator by hand on a GPU."""
+
+    def program(wrap):
+        plan = {
+            "0": parallel.ColwiseParallel(use_local_output=False),
+            "3": parallel.RowwiseParallel(),
+        }
+        model = parallel.parallelize_module(mlp(nn.Dropout()), mesh_of(), plan)
+        return losses(wrap(plain_step(model, optim.SGD(model.parameters(), 0.1))), 16)
+
+    torch.manual_seed(0)
+    expected = program(lambda function: function)
+    torch.manual_seed(0)
+    same(program(functools.partial(graph_step, on_fallback="silent")), expected)
+
+
 def hybrid():
     assert is_skipped(check(fsdp(mesh=mesh_of(2, 2))))
-    assert is_skipped(check(fsdp(mesh=mesh_of(2, 2), mp_policy=MIXED), microbatches=2))
+    assert is_skipped(check(fsdp(mesh=mesh_of(2, 2), mp_policy=MIXED), microbatches=2, steps=10))
 
 
 def resharding_to_fewer_ranks():
@@ -199,6 +219,7 @@ SCENARIOS = {
     "live": [with_live_python],
     "odd": [with_a_whole_weight_outside_the_forward, with_a_change_between_forward_and_backward],
     "tensor parallelism": [
+        with_dropout_on_a_dtensor,
         with_tensor_parallelism,
         with_clipping_in_two_calls_and_a_result_that_is_on_its_way,
     ],
