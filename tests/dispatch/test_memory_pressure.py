@@ -110,6 +110,27 @@ def test_a_long_batch_after_the_capture(entry):
     assert handle.stats.replays >= 3
 
 
+def test_a_later_call_of_the_same_function_in_a_live_step_gets_memory_too(monkeypatch):
+    @graph_step
+    def step(x):
+        return sum(hungry(x).sum().item() for _ in range(3))
+
+    def has_room():
+        calls.append(None)
+        return len(calls) != 3
+
+    calls, other = [], graphed("step", mlp(), None)[0]
+    losses(other, [4] * 8)
+    assert other.stats.replays
+    monkeypatch.setattr(memory_pressure, "FEW_BYTES", 0)
+    monkeypatch.setattr(memory_pressure, "SMALL_SHARE", 1e-30)
+    losses(step, [4] * 3)
+    monkeypatch.setattr(memory_pressure, "_known", None)
+    monkeypatch.setitem(globals(), "_has_room", [has_room])
+    assert step(torch.ones(5, WIDTH, device=DEVICE)) == 15 * WIDTH
+    assert len(calls) == 4
+
+
 @pytest.mark.gpu
 def test_three_steps_that_fit_one_at_a_time():
     def run(entry):

@@ -1,6 +1,7 @@
 """A step's own collectives, their place in its graph, and the end of a process group."""
 
 import datetime
+import functools
 import os
 import signal
 import subprocess
@@ -17,10 +18,11 @@ from te_graph_runtime import graph_step
 from te_graph_runtime._compat import distributed, driver
 from te_graph_runtime._dispatch import ranks
 from te_graph_runtime.testing import _OVER_SOCKETS
-from tests.parallel.programs import MODELS, check, is_skipped
+from tests.parallel.programs import Net, check, is_skipped, sharded
 from tests.ranks import on_ranks
 from tests.steps import UNITS, WHOLE, compared, losses, mlp, plain_step
 from tests.support import DEVICE, ROOT
+from tests.training import Layer
 
 pytestmark = pytest.mark.long
 
@@ -111,12 +113,18 @@ def ancestors_in(graph):
     return {node: of(node) for node in found}
 
 
+def deep_net():
+    (net := Net(Layer())).stack.extend([Layer(), Layer()])
+    return net
+
+
 def overlapping():
     """Most collectives may run beside a matrix product. With branches, so may two products."""
     sys.setrecursionlimit(20_000)
-    for build in MODELS.values():
+    for wrap in (functools.partial(DistributedDataParallel, bucket_cap_mb=1e-3), sharded):
         for branches in (1, 4):
-            handle = check(build, options={"branches": branches, "keep_graph": True}, steps=14)
+            options = {"branches": branches, "keep_graph": True}
+            handle = check(lambda w=wrap: w(deep_net()), options=options, steps=9, replica=int)
             (part,) = next(iter(handle._runner.graphs)).parts
             before = ancestors_in(part.cuda_graph.raw_cuda_graph())
             kernels = (n for n in before if driver.node_type(n) == driver.NodeType.KERNEL)
@@ -127,7 +135,8 @@ def overlapping():
             def is_beside_a_product(node, before=before, products=products):
                 return any(node not in before[p] and p not in before[node] for p in products)
 
-            assert 3 * sum(map(is_beside_a_product, collectives)) >= len(collectives) > 3
+            beside = [*map(is_beside_a_product, collectives)]
+            assert 2 * sum(beside) >= len(beside) > 3, (wrap, branches, beside, {*names.values()})
             assert any(map(is_beside_a_product, products)) == (branches > 1), handle
 
 

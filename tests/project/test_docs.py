@@ -46,7 +46,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     with contextlib.ExitStack() as stack:
         if any(needs == "distributed" for needs, *_ in blocks):
             store = torch.distributed.HashStore()
-            torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+            backend = "nccl" if DEVICE == "cuda" else "gloo"
+            torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
             stack.callback(torch.distributed.destroy_process_group)
         stack.callback(lambda: namespace.get("swap", contextlib.ExitStack()).close())
         for warns, code, output in runnable:

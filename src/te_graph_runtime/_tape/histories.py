@@ -3,7 +3,7 @@
 The graphs of a segment are one node to autograd, with an edge to each input that has a history. A
 backward from any output follows all those edges, and frees what lies behind them. So they must be
 *true*: eager's backward from that output would have gone there as well. The same holds for the edge
-to a leaf whose accumulator has a hook, which runs even with no gradient, as DDP's does.
+to a parameter whose accumulator has a hook, which runs even with no gradient, as DDP's does.
 """
 
 from __future__ import annotations
@@ -66,8 +66,13 @@ class Histories:
 
 def minds_an_edge(tensor: torch.Tensor) -> bool:
     """Say whether it matters that a backward comes to a tensor, if that brings no gradient."""
-    if not (tensor.is_leaf and tensor.requires_grad):
-        return not tensor.is_leaf
+    if not tensor.is_leaf:
+        return True
+    if (
+        not (isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad)
+        or tensor.is_inference()
+    ):
+        return False
     with torch.enable_grad():
         return node_hooks.may_have(node_hooks.accumulator_of(tensor))
 

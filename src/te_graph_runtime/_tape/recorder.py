@@ -27,6 +27,8 @@ from .undo import Stage
 
 #: Beyond this many entries or signatures, the tape starts anew.
 MOST_ENTRIES = 200_000
+#: A run keeps ever more activations, so up to this many calls of a function are each a kind.
+REPEATS = 128
 #: The segments with one set of shapes may fork this often. With more forks, each becomes a cut.
 MOST_FORKS = 2
 _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
@@ -94,6 +96,8 @@ class Recorder:
         self.has_met_arrays = False
         #: What was new to it last in this run.
         self.novelty: Hashable = None
+        #: By the id of a function, how often this run has called it at once.
+        self._repeats: dict[int, int] = {}
         self._default_device = torch.device("cpu")
         #: By a parameter, the run in which it was met first.
         self._first_runs: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
@@ -112,6 +116,7 @@ class Recorder:
 
     def begin_run(self) -> None:
         self.context = self.novelty = None
+        self._repeats.clear()
         self.is_tracing, self.has_old_casts = False, cast_cache.are_old()
         if self._size > MOST_ENTRIES:
             self.forget()
@@ -322,8 +327,10 @@ class Recorder:
 
     def _run(self, function: Any, run: Callable[[], Any]) -> Any:
         self.cut()
+        key = id(function)
+        self._repeats[key] = repeats = min(self._repeats.get(key, 0) + 1, REPEATS)
         with self._gate.aside:
-            return self._launcher.run_eagerly(run, (id(function), id(self.novelty)))
+            return self._launcher.run_eagerly(run, (key, repeats, id(self.novelty)))
 
     def _meet(
         self,
