@@ -17,6 +17,8 @@ from . import cuda
 CAPTURABLE_BACKENDS = {"ProcessGroupNCCL", "FakeProcessGroup"}
 #: The namespaces of torch's own collectives, and those among them for which the host waits.
 OPERATORS = "c10d::", "_c10d_functional", "_dtensor::"
+#: In torch 2.8 it names a group, but only to allocate.
+LOCAL = "fsdp::all_gather_copy_in"
 BLOCKING = "c10d::barrier", "c10d::monitored_barrier_", "c10d::recv_any_source_"
 
 

@@ -36,7 +36,7 @@ class Collective(NamedTuple):
     @classmethod
     def of(cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Collective | None:
         """Return None for any other operator, and for one that only waits."""
-        if not (schema := modes.schema_of(func)).is_collective:
+        if not (schema := modes.schema_of(func)).is_collective or schema.name == distributed.LOCAL:
             return None
         named = dict(zip(schema.names, args, strict=False)) | dict(kwargs)
         if (group := distributed.group_among(named)) is None:
