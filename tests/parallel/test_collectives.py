@@ -155,6 +155,7 @@ def run_until_the_other_rank_stops(rank, store, how):
     for _ in range(40):
         losses(step, 1)[0].item()
     print("replays:", step.stats.replays, flush=True)
+    losses(step, 1)[0].item()  # A rank may stop before it has sent the last data of a step.
     if rank:
         os.kill(os.getpid(), getattr(signal, how))
     while True:
