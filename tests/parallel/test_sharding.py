@@ -1,6 +1,7 @@
 """FSDP2 and DTensors replay with the step, and equal eager's."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, parallel
 
 from te_graph_runtime import graph_step
+from te_graph_runtime._tracing.guard import Guard
 from tests.parallel.programs import (
     AFTER,
     BEFORE,
@@ -99,8 +101,16 @@ def with_gradients_that_the_program_keeps():
 
 
 def with_live_python():
+    def count(index, *_):
+        counts.append(indexing.call_count)
+
     for reads in (AFTER, ON_RANK_0):
-        check(fsdp(), reads=reads, steps=20)
+        with mock.patch.object(
+            Guard, "_index", autospec=True, side_effect=Guard._index
+        ) as indexing:
+            counts = []
+            check(fsdp(), reads=reads, steps=20, between=count)
+        assert counts[-1] - counts[-4] < 3, "Guards must not start anew in each call."
     check(fsdp(mp_policy=MIXED), reads=AFTER, microbatches=2, steps=16)
     check(fsdp(), UNITS, reads=BEFORE, steps=16, share=0)
 

@@ -57,6 +57,8 @@ class _Candidate:
 
     def __init__(self, name: str) -> None:
         self.name, self.failures = name, 0
+        #: It is the same in each run, or guards would have to look at everything again.
+        self.stand_in: _Diverted | None = None
         #: None after the first call of a kind.
         self.kinds: dict[Hashable, _Known | None] = {}
 
@@ -67,12 +69,18 @@ class _Diverted(GraphedForward):
     attribute = private_code.COMPILED_CALL
 
     def __init__(self, module: nn.Module, handle: Callable[..., Any]) -> None:
-        self.module, self._handle = module, handle
-        self.replaced = vars(module).get(self.attribute, MISSING)
+        self._module, self._handle = weakref.ref(module), handle
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with assigned(self.module, **{self.attribute: self.replaced}):
-            return self._handle(self.module, args, kwargs)
+        module: Any = self._module()
+        with _undiverted(module):
+            return self._handle(module, args, kwargs)
+
+
+def _undiverted(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    if isinstance(stand_in := vars(module).get(_Diverted.attribute), _Diverted):
+        return assigned(module, **{stand_in.attribute: stand_in.replaced})
+    return contextlib.nullcontext()
 
 
 modes.never_compiled(_Diverted.__call__, is_recursive=False)
@@ -88,9 +96,9 @@ class ModuleCalls:
         self.refused: MutableMapping[nn.Module, Sequence[Mismatch]] = weakref.WeakKeyDictionary()
         #: What has gone wrong, until someone takes it.
         self.findings: list[Mismatch] = []
-        self._diverted: list[_Diverted] = []
+        self._diverted: list[tuple[nn.Module, _Diverted]] = []
         #: The pending calls, each with the parameters that its module had before it.
-        self._waiting: list[tuple[_Known, Places]] = []
+        self._waiting: list[tuple[nn.Module, _Known, Places]] = []
 
     def meet(self, module: nn.Module, name: str) -> None:
         """Find the outermost modules in a tree that communicate, other than by DDP's reduction."""
@@ -110,15 +118,18 @@ class ModuleCalls:
 
     def divert(self) -> None:
         """`restore` must follow."""
-        for module in self._candidates if self._candidates else ():
+        for module, each in self._candidates.items() if self._candidates else ():
             if module not in self.refused:
-                self._diverted.append(stand_in := _Diverted(module, self._call))
+                each.stand_in = stand_in = each.stand_in or _Diverted(module, self._call)
+                stand_in.replaced = vars(module).get(stand_in.attribute, MISSING)
+                self._diverted.append((module, stand_in))
                 assign(module, {stand_in.attribute: stand_in})
 
     def restore(self) -> None:
         while self._diverted:
-            each = self._diverted.pop()
-            assign(each.module, {each.attribute: each.replaced})
+            module, stand_in = self._diverted.pop()
+            assign(module, {stand_in.attribute: stand_in.replaced})
+            stand_in.replaced = MISSING
 
     def _call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         call, result = functools.partial(module, *args, **kwargs), NotImplemented
@@ -212,7 +223,7 @@ class ModuleCalls:
             return NotImplemented
         sharded = [(table, key, table[key]) for table, key, _ in known.unsharded]
         _place(known.unsharded)
-        self._waiting.append((known, sharded))
+        self._waiting.append((module, known, sharded))
         launching = functools.partial(self._as_at_the_call, module, known, sharded)
         self._recorder.pending.around_the_launch.append(launching)
         self._account.note(Kind.SKIPPED, self._candidates[module].name)
@@ -225,7 +236,9 @@ class ModuleCalls:
         """The program may since have changed what the forward reads."""
         self._waiting.clear()
         _place(sharded)
-        if (mismatch := (guard := known.understood.guard).mismatch()) is None:
+        with _undiverted(module):
+            mismatch = (guard := known.understood.guard).mismatch()
+        if mismatch is None:
             yield
             return
         words = f"`{self._candidates[module].name}` reads what changes before its backward"
@@ -243,9 +256,10 @@ def call_of_a_module(held: Held, *tensors: Tensor) -> list[Tensor]:
         return list(map(dtensors.arrived, trees.flatten(module(*args, **kwargs))[0]))
 
 
-def _still_holds(known: _Known, sharded: Places) -> bool:
+def _still_holds(module: nn.Module, known: _Known, sharded: Places) -> bool:
     _place(sharded)
-    mismatch = known.understood.guard.mismatch()
+    with _undiverted(module):
+        mismatch = known.understood.guard.mismatch()
     _place(known.unsharded)
     return mismatch is None
 
