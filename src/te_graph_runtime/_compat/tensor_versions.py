@@ -14,9 +14,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from . import host_memory
 from .torch_private import bump_versions, version_of
-
-_WORD, _HIGHEST_ADDRESS = ctypes.sizeof(ctypes.c_size_t), 1 << 48
 
 
 def reader(tensors: Sequence[Tensor]) -> Callable[[], tuple[int, ...]]:
@@ -24,7 +23,7 @@ def reader(tensors: Sequence[Tensor]) -> Callable[[], tuple[int, ...]]:
     if len(tensors) > 1 and (layout := _layout()) is not None:
         if all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors):
             counters = [_words(each._cdata)[layout[0]] for each in tensors]
-            if all(0 < counter < _HIGHEST_ADDRESS - 64 for counter in counters):
+            if all(0 < counter < host_memory.HIGHEST_ADDRESS - 64 for counter in counters):
                 pick = operator.itemgetter(*(each // 4 + layout[1] - 1 for each in counters))
                 read = functools.partial(pick, _all_memory())
                 vars(read)["owners"] = [each.detach() for each in tensors]
@@ -33,13 +32,13 @@ def reader(tensors: Sequence[Tensor]) -> Callable[[], tuple[int, ...]]:
 
 
 def _words(address: int) -> Sequence[int]:
-    return (ctypes.c_size_t * 12).from_address(address)[:]
+    return host_memory.words(address, 12)
 
 
 @functools.cache
 def _all_memory() -> memoryview:
     """Its item i is the 32-bit number at the address 4 * (i + 1)."""
-    return memoryview((ctypes.c_char * _HIGHEST_ADDRESS).from_address(4)).cast("B").cast("I")
+    return host_memory.after(4).cast("I")
 
 
 @functools.cache
@@ -53,7 +52,7 @@ def _layout() -> tuple[int, int] | None:
         others = tensor.detach(), tensor.data
     own, shared, other = (_words(each._cdata) for each in (tensor, *others))
     found = [at for at, word in enumerate(own) if word == shared[at] != other[at] and word >> 16]
-    if len(found) != 1 or _WORD != 8:
+    if len(found) != 1 or host_memory.WORD != 8:
         return None
     numbers = (ctypes.c_uint32 * 6).from_address(own[found[0]])
     for _ in range(11):

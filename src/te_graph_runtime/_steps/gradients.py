@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import dtensors, exports, storages, torch_private
+from .._compat import dtensors, exports, storages, tensor_watches, torch_private
 from .._core import memory, threads
 from .._core.grads import are_present, grad_of, set_grads
 from .._graphs import lent_storages
@@ -47,10 +47,25 @@ class GradBuffers:
         self._shards = list(map(dtensors.local_shard, self.aliases)) if is_sharded else []
         self._counters = list(map(storages.use_counter, self._storages))
         self._idle, self._has_streams = self._references(), False
+        self._can_watch = not is_sharded and tensor_watches.are_worth_it(len(statics))
+        self._watches: dict[bool, Callable[[], bool]] = {}
+
+    def is_as_watched(self, is_lent: bool) -> bool:
+        """Say True only if nothing has changed since `watch`, with leaves if it `is_lent`."""
+        return self._watches.get(is_lent, bool)() and not self._has_streams
+
+    def watch(self, leaves: Sequence[Tensor] = ()) -> None:
+        """Nothing but the ``.grad`` of these leaves may refer to the aliases now."""
+        if self._can_watch and bool(leaves) not in self._watches:
+            watch = tensor_watches.of_references(self.aliases, self._storages, leaves)
+            self._watches[bool(leaves)] = watch
 
     def recall(self, positions: Sequence[int] | None = None) -> None:
         """Give memory of their own to the aliases that anything refers to, and make new ones."""
+        if self.is_as_watched(False):
+            return
         if (now := self._references()) == self._idle and not self._has_streams:
+            self.watch()
             return
         self._move_out(
             [
@@ -73,6 +88,7 @@ class GradBuffers:
         if positions and storages.swap_memory is not None:
             lent_storages.move_out([self._storages[at] for at in positions])
         for at in positions:
+            self._watches.clear()
             if storages.swap_memory is None:
                 local = dtensors.local_shard(self.aliases[at])
                 local.data = local.clone()
@@ -233,12 +249,27 @@ class StepGradients:
         self._made = GradBuffers(statics, self._shared, owner)
         self._home = self._home if self._moved else GradBuffers([], self._shared)
         del self._first, self._last
+        #: If they are, they may stay in their places and be overwritten there.
+        self._are_as_published = False
+        #: Whether it ends with the gradients that it began with, and only makes them anew.
+        self._only_renews = not (self._moved or self._fixed or self._others) and (
+            [*map(id, self._dropped)] == [*map(id, self._receivers)] != []
+            and all(isinstance(leaf, Tensor) for leaf in self.leaves)
+        )
 
     @property
     def home_tensors(self) -> Sequence[Tensor]:
         return self._home.statics
 
+    @property
+    def has_fixed(self) -> bool:
+        """Whether it uses gradients in their very memory."""
+        return bool(self._fixed)
+
     def mismatch(self) -> Mismatch | None:
+        self._are_as_published = self._shared.lent is self._made and self._made.is_as_watched(True)
+        if self._are_as_published:
+            return None
         if [*are_present(map(grad_of, self.leaves))] != self._present:
             return _OTHERS
         if self._fixed and not self._are_in_place(list(map(self._fixed_data, self._fixed))):
@@ -260,7 +291,10 @@ class StepGradients:
         self._shared.recall()
 
     def prepare(self) -> None:
-        """Make ``.grad`` what the graph reads, and save from it all that it would overwrite."""
+        """Make ``.grad`` what the graph reads, and save from it all that it would overwrite.
+        `mismatch` must just have found nothing."""
+        if self._are_as_published:
+            return
         aliases = self._home.aliases
         if away := [(leaf, at) for leaf, at in self._moved if leaf.grad is not aliases[at]]:
             self._home.recall([at for _, at in away])
@@ -289,6 +323,8 @@ class StepGradients:
             leaf.grad = grad
         if self._receivers:
             self._shared.lent, self._shared.has_lent = self._made, True
+        if self._only_renews:
+            self._made.watch(self.leaves)
 
     def after_a_launch(self) -> dict[int, Tensor]:
         """Return, by the id of a leaf, the gradients that the graph makes."""

@@ -33,6 +33,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 _call = getattr(operator, "call", operator.methodcaller("__call__"))
 #: A dict that has changed this often is compared on every call, so that the others need not be.
 BUSY = 4
+#: The items of a longer list are compared in one go.
+LONG = 16
 _PLAIN_DICTS, _PLAIN_LISTS = (dict, OrderedDict), (list, deque)
 
 
@@ -206,7 +208,9 @@ class Guard:
         quiet, busy, restless = _Identities(), _Identities(), self._restless
         again: list[Read] = []
         for read in self.reads:
-            is_stable = read.owner not in restless and read.target not in restless
+            # A large size is another object each time.
+            is_stable = read.target not in restless or read.fetch is reads.size
+            is_stable = is_stable and read.owner not in restless
             is_quiet = read.owner.is_quiet and isinstance(read.owner.value, dict)
             is_quiet = is_quiet and self._changes[id(read.owner.value)] < BUSY
             if not (is_stable and (quiet if is_quiet else busy).add(read)):
@@ -254,6 +258,8 @@ class _Identities:
 
     def __init__(self) -> None:
         self.entries: list[tuple[Any, Any, Any]] = []
+        #: By the id of a list: itself, and as many of its first items as have been read in order.
+        self._runs: dict[int, tuple[Any, list[Any]]] = {}
         #: Those of dicts that would fill in a key that is missing.
         self._present: list[tuple[Any, Any, Any]] = []
         self._absent: dict[int, tuple[Any, set[Any]]] = {}
@@ -281,7 +287,10 @@ class _Identities:
         elif (
             type(owner) in _PLAIN_LISTS and fetch is reads.item and read.target.value is not MISSING
         ):
-            self.entries.append((owner, key, owner[key]))
+            if len(owner) > LONG and key == len(items := self._run_of(owner)):
+                items.append(owner[key])
+            else:
+                self.entries.append((owner, key, owner[key]))
         elif (is_dict or type(owner) in _PLAIN_LISTS) and fetch in (reads.size, reads.is_empty):
             measure = len if fetch is reads.size else bool
             self._equal.append((owner, measure, measure(owner)))
@@ -296,9 +305,13 @@ class _Identities:
             return False
         return True
 
+    def _run_of(self, owner: Any) -> list[Any]:
+        return self._runs.setdefault(id(owner), (owner, []))[1]
+
     def tables(self) -> list[Any]:
         rows: list[Sequence[Any]] = [
             *self.entries,
+            *self._runs.values(),
             *self._present,
             *self._absent.values(),
             *self._equal,
@@ -307,7 +320,7 @@ class _Identities:
 
     def checks(self) -> list[Callable[[], bool]]:
         """Return the least that does what `hold` does."""
-        if self.entries or self._getters or self._present or self._absent or self._equal:
+        if self._getters or self.tables():
             return [self.hold]
         return [self._have_their_classes] if self._objects else []
 
@@ -324,6 +337,9 @@ class _Identities:
                     return False
         except (LookupError, AttributeError, ValueError):
             return False
+        for table, items in self._runs.values():
+            if len(table) < len(items) or not all(map(operator.is_, table, items)):
+                return False
         for table, key, value in self._present:
             if table.get(key, MISSING) is not value:
                 return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import dtensors, torch_private
+from .._compat import dtensors, tensor_watches, torch_private
 from .._core import memory, trees
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -71,7 +72,12 @@ def quick_checks(tensors: Sequence[Tensor]) -> list[Callable[[], bool]]:
         return are_the_same and [*map(_requires_grad, sharded)] == flags
 
     plain = *filter(memory.is_plain, tensors), *shards
-    if not (distinct := list({id(tensor): tensor for tensor in plain}.values())):
-        return []
-    are_in_place = memory.address_check(distinct, [tensor.data_ptr() for tensor in distinct])
-    return [are_in_place, torch_private.layout_check(distinct), *[have_their_shards] * bool(shards)]
+    distinct, checks = list({id(t): t for t in plain}.values()), [have_their_shards] * bool(shards)
+    if tensor_watches.are_worth_it(len(distinct)):
+        watched = list(filter(tensor_watches.can_watch, distinct))
+        distinct = list(itertools.filterfalse(tensor_watches.can_watch, distinct))
+        checks += [tensor_watches.of_layouts(watched)] if watched else []
+    if distinct:
+        checks.append(memory.address_check(distinct, [tensor.data_ptr() for tensor in distinct]))
+        checks.append(torch_private.layout_check(distinct))
+    return checks

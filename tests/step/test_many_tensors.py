@@ -1,0 +1,77 @@
+"""A step with many tensors checks them in bulk, and must miss none of their changes."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+from te_graph_runtime._compat import tensor_watches
+from te_graph_runtime._steps import gradients
+from tests.steps import compared, losses, plain_step, state_of
+from tests.support import DEVICE, WIDTH, randn
+
+
+def last(model):
+    return model[-1].weight
+
+
+def state(model, optimizer):
+    return optimizer.state[last(model)]["exp_avg"]
+
+
+CHANGES = {
+    "a parameter's data": lambda m, o: setattr(last(m), "data", last(m).data * 2),
+    "a parameter's strides": lambda m, o: setattr(last(m), "data", last(m).data.t()),
+    "a swap": lambda m, o: torch._C._swap_tensor_impl(last(m), nn.Parameter(last(m).data * 2)),
+    "a list's order": lambda m, o: o.param_groups[0]["params"].reverse(),
+    "a list's end": lambda m, o: o.state.pop(o.param_groups[0]["params"].pop()),
+    "a frozen parameter": lambda m, o: last(m).requires_grad_(False),
+    "a state's data": lambda m, o: setattr(state(m, o), "data", torch.ones_like(last(m))),
+    "a state's storage": lambda m, o: state(m, o).set_(torch.ones_like(last(m))),
+    "a gradient that is kept": lambda m, o: last(m).grad,
+    "a view of a gradient": lambda m, o: last(m).grad[1:],
+    "a gradient's storage": lambda m, o: last(m).grad.detach(),
+    "a gradient that moves": lambda m, o: (last(m).grad, setattr(last(m), "grad", None))[0],
+    "a gradient that is set": lambda m, o: setattr(last(m), "grad", torch.ones_like(last(m))),
+    "gradients that are cleared": lambda m, o: o.zero_grad(),
+}
+
+
+def training(wrap):
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(tensor_watches.MANY // 2)))
+    optimizer = optim.Adam(model.to(DEVICE).parameters(), 0.01, foreach=True)
+    return model, optimizer, wrap(plain_step(model, optimizer))
+
+
+def test_this_torch_can_be_watched():
+    assert tensor_watches.are_worth_it(tensor_watches.MANY)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_replays(change):
+    def program(wrap):
+        model, optimizer, step = training(wrap)
+        history = losses(step, 5)
+        kept = CHANGES[change](model, optimizer)
+        history += losses(step, 6)
+        kept = kept.clone() if torch.is_tensor(kept) and "gradient" in change else None
+        return history, kept, state_of(model, optimizer)
+
+    compared(program, audit=False)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_steady_step_asks_no_gradient_for_its_references(clears, monkeypatch):
+    asked, real = [], gradients.GradBuffers._references
+
+    def program(wrap):
+        model, optimizer, step = training(wrap)
+        for at in range(12):
+            if at == 8 and hasattr(step, "stats"):
+                spy = lambda buffers: asked.append(at) or real(buffers)  # noqa: B023, E731
+                monkeypatch.setattr(gradients.GradBuffers, "_references", spy)
+            if clears:
+                optimizer.zero_grad()
+            step(randn())
+        return state_of(model, optimizer)
+
+    assert compared(program, audit=False).stats.replays >= 8 and not asked
