@@ -71,6 +71,7 @@ def pytest_runtest_call(item):
 def clock(request, monkeypatch):
     if request.node.get_closest_marker("real_clock") and torch.cuda.is_available():
         monkeypatch.setattr("te_graph_runtime._compat.cuda.Stopwatch", launches.Stopwatch.real)
+        monkeypatch.setattr("te_graph_runtime._compat.cuda.seconds_between", launches.no_time.real)
 
 
 @pytest.fixture(autouse=True)

@@ -34,12 +34,18 @@ class BusyGpu(contextlib.AbstractContextManager):
         pass
 
 
+def no_time(start, end):
+    """By this, no step is worth a capture with branches."""
+    return 0.0
+
+
 def install():
     from te_graph_runtime._compat import cuda
     from te_graph_runtime._tracing import known_code
 
     known_code.ROLES[__name__] = known_code.Role.KNOWN
     Stopwatch.real, cuda.Stopwatch = cuda.Stopwatch, Stopwatch
+    no_time.real, cuda.seconds_between = cuda.seconds_between, no_time
     # The base class, because the runtime launches without CUDAGraph's Python wrapper.
     graph, base = torch.cuda.CUDAGraph, torch.cuda.CUDAGraph.__base__
     capture_end, replay = graph.capture_end, base.replay

@@ -49,7 +49,9 @@ class GraphInfo:
         The time of its longest chain of kernels that depend on each other, which no number of
         branches can beat. It is None until the graph has had its trial of branches.
     gain
-        How many times as fast as the serial graph it was in that trial.
+        How many times as fast its branches make it. Where they were chosen under ``"auto"`` by
+        `graph_step`, `graph_trainer` or `graph_model`, that is the real step beside one captured
+        without branches. Otherwise it is one launch beside the same capture as a chain.
     """
 
     module: str

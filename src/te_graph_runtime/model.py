@@ -19,7 +19,7 @@ def graph_model(
     direct_param_grads: bool = False,
     retain_graph_in_backward: bool = False,
     keep_graph: bool = False,
-    branches: int | str | None = None,
+    branches: int | str | None = "auto",
 ) -> GraphedModel:
     """Have a model capture CUDA graphs for the calls that training makes of it.
 
@@ -48,7 +48,7 @@ def graph_model(
     keep_graph
         Whether to keep the graphs' nodes, for `describe`.
     branches
-        As for `make_graphed_callables`.
+        As for `make_graphed_callables`, but ``"auto"`` by default.
 
     Returns
     -------

@@ -62,9 +62,10 @@ def test_a_step_launches_an_unknown_kernel_once_a_call(branches):
     from tests import kernels
 
     total = torch.zeros(4 * WIDTH, device=DEVICE)
+    table = torch.tensor([total.data_ptr()], device=DEVICE)
 
     def middle(x):
-        kernels.accumulate(total, torch.ones_like(x))
+        kernels.through_a_table[(1,)](table, torch.ones_like(x), total.numel())
         return x
 
     def counted(wrap):

@@ -73,10 +73,13 @@ def test_a_bad_value_is_refused(value):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("least_gain", [-1e6, 1])
-def test_auto_keeps_branches_only_if_they_gain(least_gain, monkeypatch):
+def test_auto_keeps_a_layers_branches_only_if_they_gain(least_gain, monkeypatch):
     monkeypatch.setattr(brancher, "LEAST_GAIN", least_gain)
-    (row,) = describe(compared(program, tolerance=0), file=io.StringIO())
-    assert (row.branches > 1) == (least_gain < 0) and row.critical_path_seconds and row.gain
+    models = pair(Towers(), branches="auto")
+    for _ in range(24):
+        both(models, step)
+    for row in describe(models[0], file=io.StringIO()):
+        assert (row.branches > 1) == (least_gain < 0) and row.critical_path_seconds and row.gain
 
 
 @pytest.mark.gpu
@@ -109,20 +112,14 @@ def test_a_lost_dependency_is_reported_and_costs_no_step(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["triton", "stream"])
-def test_what_is_not_understood_is_a_barrier(kind):
-    from tests import kernels
-
+def test_a_fork_to_another_stream_is_a_barrier():
     total, stream = torch.zeros(4 * WIDTH, device=DEVICE), torch.cuda.Stream()
 
     def middle(x):
-        if kind == "triton":
-            kernels.accumulate(total, x.detach().tanh())
-        else:
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                total.add_(x.detach().flatten())
-            torch.cuda.current_stream().wait_stream(stream)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            total.add_(x.detach().flatten())
+        torch.cuda.current_stream().wait_stream(stream)
         return x + total.view_as(x) / 100
 
     def with_middle(wrap):
@@ -130,21 +127,3 @@ def test_what_is_not_understood_is_a_barrier(kind):
         return program(wrap, middle), total.clone()
 
     assert branches_of(compared(with_middle, tolerance=0, branches=3)) == {3}
-
-
-@pytest.mark.gpu
-def test_further_shapes_get_branches_once_they_have_come_often(monkeypatch):
-    monkeypatch.setattr("te_graph_runtime._dispatch.step_runner.RIPE", 12)
-    asked = []
-
-    def varied(wrap):
-        optimizer = optim.Adam((model := Towers()).parameters(), fused=True)
-        graphed, history = wrap(plain_step(model, optimizer)), []
-        for rows, count in ((4, 8), (6, 10), (6, 30)):
-            history += [graphed(randn(rows, WIDTH)) for _ in range(count)]
-            graphs = graphed._runner.graphs if hasattr(graphed, "stats") else ()
-            asked.append([graph.parts[0].brancher.was_asked for graph in graphs])
-        return history, state_of(model, optimizer)
-
-    compared(varied)
-    assert asked[-2:] == [[True, False], [True, True]]

@@ -1,4 +1,4 @@
-"""Launch each known operator alone, and compare all of the allocator's memory before and after."""
+"""Check the footprint of each known operator."""
 
 import contextlib
 import itertools
@@ -12,48 +12,22 @@ from torch.testing._internal import common_methods_invocations as samples
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from te_graph_runtime._branches.operator_log import OperatorLog
-from te_graph_runtime._branches.topology import Topology
-from te_graph_runtime._compat import allocator, cuda, driver
 from te_graph_runtime._core import memory
 from te_graph_runtime._tracing import known_operators
 from tests.databases import setup
+from tests.databases.footprints import Footprints
 from tests.support import DEVICE
 
-SAMPLES, MOST_BYTES = 3, 1 << 30
+SAMPLES = 3
 #: These take long, and come down to operators that are barriers or have samples of their own.
 LEFT_OUT = ("linalg.", "fft.", "sparse", "masked.", "jiterator", "signal.", "svd", "pca", "lu")
-
-
-class Memory:
-    """Two copies of every segment of the allocator."""
-
-    def __init__(self):
-        self._copies = torch.empty(2, MOST_BYTES, dtype=torch.uint8, device=DEVICE)
-
-    def count_changes(self, launch, writes):
-        """Count the bytes that `launch` changes outside these spans."""
-        segments = ((s["address"], s["total_size"]) for s in torch.cuda.memory_snapshot())
-        spans = [(a, a + size) for a, size in segments if a != self._copies.data_ptr()]
-        workspaces = {-start for start, _ in writes}  # These count as whole allocations.
-        spans = [span for span in spans if driver.allocation_at(span[0]) not in workspaces]
-        live, sizes = [allocator.tensor_at(*span) for span in spans], [b - a for a, b in spans]
-        before, after = self._copies[:, : sum(sizes)]
-        torch._foreach_copy_(before.split(sizes), live)
-        launch()
-        torch._foreach_copy_(after.split(sizes), live)
-        for (first, last), part in zip(spans, after.bitwise_xor_(before).split(sizes), strict=True):
-            for start, end in (each for each in writes if first <= each[0] < last):
-                part[start - first : end - first] = 0
-        return int(after.count_nonzero()) if after.view(torch.int64).any() else 0
 
 
 class Checking(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.signatures, self.checked = set(), set()
-        self._memory, self._stream = Memory(), cuda.shared_stream(0)
-        cuda.reserve_blas_workspaces(self._stream)
+        self._footprints = Footprints()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -68,31 +42,11 @@ class Checking(TorchDispatchMode):
             copies = tree_map_only(torch.Tensor, torch.Tensor.cuda, copies)
         result = func(*args, **kwargs)
         with setup.checking(func):
-            self.signatures |= {signature} if self.check(func, *copies) else set()
-        if torch.cuda.memory_reserved() > 2.25 * MOST_BYTES:
-            torch.cuda.empty_cache()
+            if self._footprints.check(lambda _: func(*copies[0], **copies[1])):
+                self.signatures.add(signature)
+                self.checked.add(known_operators.name_of(func))
+        self._footprints.tidy()
         return result
-
-    def check(self, func, args, kwargs):
-        """Say whether the call was one that branches would reorder."""
-        graph, allocations = cuda.new_graph(True), allocator.AllocationLog()
-        capture = cuda.capturing(graph, torch.cuda.graph_pool_handle(), self._stream, "relaxed", ())
-        try:
-            with allocations.recording(graph), capture, OperatorLog(allocations.mark, 0) as log:
-                func(*args, **kwargs)
-        except RuntimeError:  # It needs a value on the host, so no graph ever holds it.
-            return False
-        if not (log.operators and all(each.is_understood and each.nodes for each in log.operators)):
-            return False
-        topology = Topology(graph.raw_cuda_graph(), log.operators, allocations)
-        writes = [span for each in log.operators for span in topology.access(each).writes]
-        # A replay would also write the generator's seed.
-        executable = driver.Executable(graph.raw_cuda_graph(), topology.edges)
-        with contextlib.closing(executable):
-            count = self._memory.count_changes(lambda: executable.launch(0), writes)
-        assert not count, f"{count} bytes"
-        self.checked.add(known_operators.name_of(func))
-        return True
 
 
 def with_its_storage_copied(tensor):

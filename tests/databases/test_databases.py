@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from te_graph_runtime._compat import foreign_launches
 from te_graph_runtime._tracing import known_operators
 from tests.support import ROOT, python
 
@@ -27,6 +28,17 @@ def test_no_known_operator_writes_outside_its_footprint():
     with ThreadPoolExecutor(PARTS) as pool:
         outputs = pool.map(lambda part: run("operators", part, PARTS), range(PARTS))
     assert not known_operators.LISTED.difference(*map(str.split, outputs))
+
+
+@pytest.mark.gpu
+def test_no_kernel_of_inductors_writes_outside_its_footprint():
+    assert set(run("foreign", "inductor").split()) == {"run"}
+
+
+@pytest.mark.gpu
+@pytest.mark.te
+def test_no_known_function_of_tes_writes_outside_its_footprint():
+    assert not foreign_launches.TE_FUNCTIONS.keys() - run("foreign", "te").split()
 
 
 @pytest.mark.gpu

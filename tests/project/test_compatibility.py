@@ -215,7 +215,8 @@ def test_the_attributes_of_a_handle():
 
 @pytest.mark.parametrize("name", ["make_graphed_callables", "graph_model"])
 def test_the_branches_option(name):
-    assert inspect.signature(find(name)).parameters["branches"].default is None
+    default = inspect.signature(find(name)).parameters["branches"].default
+    assert default == ("auto" if name == "graph_model" else None)
     fields = {field.name for field in dataclasses.fields(find("GraphInfo"))}
     assert fields >= {"branches", "critical_path_seconds", "gain"}
 

@@ -18,42 +18,44 @@ from .._core.log import logger
 from ..errors import Cause, Mismatch
 from . import scheduler
 from .footprint import Checkpoint, Footprint
-from .operator_log import OperatorLog
+from .operator_log import OperatorLog, diverting_foreign_launches
 from .topology import Topology
 from .trial import TIMED_LAUNCHES, Trial
 
 #: With ``"auto"``: the numbers of branches that are tried, the part of the time that they must
 #: save, and the launch at which they are tried, so that a rare graph does not pay for a trial.
-AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4), 0.005, 16
+AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4, 8), 0.005, 16
 #: The allocator would give a tensor's memory to the very next one, which would then have to wait
 #: for all its readers. So a capture holds on to the memory that was used last: this many bytes in
 #: one pool, and in all pools of a handle.
 HELD_BYTES, ALL_HELD_BYTES = 96 << 20, 256 << 20
-_NO_GAIN = "branches do not make it faster"
+NO_GAIN = "branches do not make it faster"
 _OVER = object()
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a trial has found. The times are those of one launch on an idle GPU."""
+    """What a trial has found."""
 
     branches: int = 1
     #: Why the graph stays serial, if it does.
     reason: str | None = None
-    serial_seconds: float | None = None
-    seconds: float | None = None
+    #: How many times as fast as with no branches it is: the real step, or else one launch beside
+    #: one of the same capture as a chain.
+    gain: float | None = None
     critical_path_seconds: float | None = None
-
-    @property
-    def gain(self) -> float | None:
-        """How many times as fast as the serial graph it is."""
-        return self.serial_seconds / self.seconds if self.serial_seconds and self.seconds else None
+    is_of_the_step: bool = False
 
     def __str__(self) -> str:
-        words = f"{self.branches} branches" + (f", {self.gain:.2f}x" if self.gain else "")
+        subject = "its step" if self.is_of_the_step else "a launch"
+        words = f"{self.branches} branches"
+        words += f", which make {subject} {self.gain:.2f}x as fast" if self.gain else ""
         words = f"no branches, as {self.reason}" if self.reason else words
         path = self.critical_path_seconds
         return words if path is None else f"{words}; its critical path takes {1e3 * path:.2f} ms"
+
+
+TO_COME = Outcome(reason="its trial is still to come")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Branching:
     branches: int | str
     on_difference: Callable[[Mismatch], None]
     held_bytes: int
+    #: Whether the graph's calls are known to come often, so that its trial need not wait.
+    is_ripe: bool = False
 
     @classmethod
     def chosen(cls, branches: Any, reporter: Reporter, name: str, pools: int = 1) -> Branching:
@@ -94,9 +98,9 @@ class Brancher:
         self.launch_serially = torch_private.launcher(graph)
         self._is_auto = branching.is_auto
         self._streams = AUTO_STREAMS if isinstance(branches, str) else (branches,)
-        self._launches_left = AUTO_LAUNCH if self._is_auto else 1
-        self._device = torch.cuda.current_device()
-        self.outcome = Outcome(reason="its trial is still to come")
+        self._launches_left = AUTO_LAUNCH if self._is_auto and not branching.is_ripe else 1
+        self.device = torch.cuda.current_device()
+        self.outcome = TO_COME
         #: While a trial is held on real launches, each `next` makes one.
         self._real_trial: Iterator[None] | None = None
         self.was_asked = branching.is_on
@@ -110,6 +114,10 @@ class Brancher:
     @property
     def launcher(self) -> Callable[[], None]:
         return self._launch if self._launches_left else self.launch_serially
+
+    @property
+    def is_on_trial(self) -> bool:
+        return bool(self._launches_left) or self._real_trial is not None
 
     def decline(self, reason: str) -> None:
         self.outcome, self._launches_left = Outcome(reason=reason), 0
@@ -128,7 +136,7 @@ class Brancher:
         with allocations.recording(self._graph), capture:
             self._log = OperatorLog(allocations.mark, self._branching.held_bytes)
             try:
-                with self._log:
+                with self._log, diverting_foreign_launches(self._log.run_foreign):
                     yield self._log
             finally:
                 self._log.let_go()
@@ -148,12 +156,12 @@ class Brancher:
     def _hold_trial(self) -> None:
         start, log, allocations = time.perf_counter(), self._log, self._allocations
         del self._log, self._allocations
-        with torch.cuda.device(self._device), torch.no_grad(), modes.untraced():
+        with torch.cuda.device(self.device), torch.no_grad(), modes.untraced():
             topology = Topology(self._graph.raw_cuda_graph(), log.operators, allocations)
             if reason := _why_serial(topology):
                 self.outcome = Outcome(reason=reason)
             elif not (
-                log.is_undoable
+                log.is_complete
                 and topology.has_only_plain_nodes
                 and self._rehearse(topology, log, allocations)
             ):
@@ -166,9 +174,9 @@ class Brancher:
         self, topology: Topology, log: OperatorLog, allocations: allocator.AllocationLog
     ) -> bool:
         """Hold the trial with launches that are undone. Say whether there was memory for that."""
-        external = *log.external, *allocations.inherited
+        footprint = Footprint(log.operators, allocations.allocated, allocations.inherited)
         try:
-            checkpoint = Checkpoint(Footprint(log.operators, allocations.allocated, external))
+            checkpoint = Checkpoint(footprint)
             with contextlib.closing(Trial(self._graph, topology, checkpoint)) as trial:
                 self.outcome, differences = self._choose(trial)
         except torch.OutOfMemoryError:
@@ -180,7 +188,7 @@ class Brancher:
 
     def _time_real_launches(self, topology: Topology) -> Iterator[None]:
         """Decide with no extra launch, for a graph whose kernels may change anything."""
-        streams, stretches = self._streams[-1], topology.stretches
+        streams, stretches = self._streams[len(self._streams) // 2], topology.stretches
         schedules = [scheduler.schedule(s.needs, s.estimated_seconds, streams) for s in stretches]
         if not self._is_auto:
             self._rewire(topology.rewired(schedules))
@@ -189,10 +197,10 @@ class Brancher:
         serial = yield from self._timed_launches()
         self._rewire(topology.rewired(schedules))
         seconds = yield from self._timed_launches()
-        self.outcome = Outcome(streams, None, serial, seconds)
+        self.outcome = Outcome(streams, None, serial / seconds)
         if seconds > (1 - LEAST_GAIN) * serial:
             self._rewire(topology.edges)
-            self.outcome = Outcome(1, _NO_GAIN, serial, serial)
+            self.outcome = Outcome(1, NO_GAIN, 1.0)
 
     def _timed_launches(self) -> Generator[None, None, float]:
         best = math.inf
@@ -222,14 +230,14 @@ class Brancher:
             candidates.append((trial.seconds(executable), streams, edges, executable))
         seconds, streams, edges, executable = min(candidates, key=lambda each: each[:2])
         if self._is_auto and seconds > (1 - LEAST_GAIN) * serial:
-            return Outcome(1, _NO_GAIN, serial, serial, critical_path), 0
+            return Outcome(1, NO_GAIN, 1.0, critical_path), 0
         reordered = topology.rewired([scheduler.most_reordered(needs) for needs, _ in timed])
         for each in (trial.build(reordered), executable):
             if differences := trial.results(each).count_differences(expected):
                 reason = "its results differ with branches"
-                return Outcome(1, reason, serial, serial, critical_path), differences
+                return Outcome(1, reason, 1.0, critical_path), differences
         self._rewire(edges)
-        return Outcome(streams, None, serial, seconds, critical_path), 0
+        return Outcome(streams, None, serial / seconds, critical_path), 0
 
 
 def _why_serial(topology: Topology) -> str | None:

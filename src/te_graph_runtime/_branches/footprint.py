@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -25,12 +26,13 @@ class Footprint:
         self,
         operators: Sequence[LoggedOperator],
         allocated: Sequence[Sequence[Span]],
-        external: Iterable[Span],
+        inherited: Iterable[Span],
     ) -> None:
-        """`external` memory had its contents before the capture."""
+        """`inherited` memory was freed under the capture, and had its contents before that."""
         self.scratch = SpanSet(span for spans in allocated for span in spans)
         written = [span for operator in operators for span in operator.writes]
         kept = [part for span in written for part in self.scratch.outside(span)]
+        external = *inherited, *_used_before_allocation(operators, allocated)
         kept += (part for span in external for part in self.scratch.within(span))
         self.kept = SpanSet(kept)
         self.exact: list[tuple[Span, torch.dtype]] = []
@@ -43,23 +45,34 @@ class Footprint:
         """A result is a tensor that an operator wrote, and that nothing overwrites later."""
         exact_count = position = 0
         for operator in operators:
-            if operator.nodes.start > position or (
-                operator.nodes and not operator.is_deterministic
-            ):
+            is_exact = operator.is_understood and operator.is_deterministic
+            if operator.nodes.start > position or (operator.nodes and not is_exact):
                 break
             exact_count, position = exact_count + 1, operator.nodes.stop
-        covered = SpanSet()
+        covered, later = SpanSet(), len(allocated)
         for index, operator in reversed(list(enumerate(operators))):
-            is_result = operator.nodes and operator.is_understood
+            for span in itertools.chain(*allocated[operator.mark + 1 : later]):
+                covered.add(span)
+            is_result, later = operator.nodes and operator.is_understood, operator.mark + 1
             for span, dtype in operator.writes.items() if operator.nodes else ():
                 if not covered.meeting(span):
-                    covered.add(span)
                     if index < exact_count:
                         self.exact.append((span, dtype))
                     elif is_result and dtype.is_floating_point and dtype.itemsize > 1:
                         self.inexact.append((span, dtype))
-            for span in allocated[operator.mark]:
                 covered.add(span)
+
+
+def _used_before_allocation(
+    operators: Sequence[LoggedOperator], allocated: Sequence[Sequence[Span]]
+) -> Iterator[Span]:
+    own, known = SpanSet(), 0
+    for operator in operators:
+        for span in itertools.chain(*allocated[known : operator.mark + 1]):
+            own.add(span)
+        known = operator.mark + 1
+        for span in (*operator.reads, *operator.writes):
+            yield from own.outside(span)
 
 
 class Checkpoint:

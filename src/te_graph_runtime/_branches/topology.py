@@ -5,13 +5,13 @@ Note [Branches]
 The capture is an ordinary one, on one stream, so the graph is a chain. Only its edges are changed
 afterwards. The kernels, their parameters, their addresses and their random numbers all stay.
 
-A *stretch* is a part of the chain that consists of `known_operators`, and that no edge enters
-or leaves in between. Its first and last operator keep their edges to the rest of the graph, and
-all others run between those two, in any order that their memory allows::
+A *stretch* is a part of the chain that consists of `known_operators` and `foreign_launches`, and
+that no edge enters or leaves in between. Its first and last operator keep their edges to the rest
+of the graph, and all others run between those two, in any order that their memory allows::
 
-    captured:   triton -> relu -> mm (input grad) -> mm (weight grad) -> add -> copy -> all_reduce
+    captured:   custom -> relu -> mm (input grad) -> mm (weight grad) -> add -> copy -> all_reduce
 
-    rewired:    triton -> relu -+-> mm (input grad) -> add -+-> copy -> all_reduce
+    rewired:    custom -> relu -+-> mm (input grad) -> add -+-> copy -> all_reduce
                                 +-> mm (weight grad) -------+
 
 So whatever is not understood is a barrier, and keeps every order that it had. That holds for a
@@ -32,7 +32,6 @@ from collections.abc import Iterator, Sequence
 from .._compat import driver
 from .._compat.allocator import AllocationLog
 from .._compat.driver import Edge, NodeType
-from .._tracing import known_operators
 from . import scheduler
 from .operator_log import LoggedOperator
 from .scheduler import Access, Placement
@@ -147,11 +146,13 @@ class Topology:
     def access(self, operator: LoggedOperator) -> Access:
         """Return the memory of an operator that is understood."""
         nodes, writes = self._group(operator), [*operator.writes, *self._allocated[operator.mark]]
-        if known_operators.name_of(operator.operator) in known_operators.PRODUCTS:
-            # From torch 2.15, each product allocates a workspace, and most leave it unused.
-            if large := [s for s in self._temporaries(operator) if s[1] - s[0] >= _WORKSPACE_BYTES]:
+        if operator.is_a_product:
+            # From torch 2.15, each product allocates a workspace. Most leave theirs unused.
+            large = [s for s in self._temporaries(operator) if s[1] - s[0] >= _WORKSPACE_BYTES]
+            if workspaces := [operator.workspace] if operator.workspace else large:
                 pointed_to = SpanSet((address, address + 1) for address in addresses_in(nodes))
-                writes = [s for s in writes if s not in large or pointed_to.meeting(s)]
+                writes = [span for span in writes if span not in workspaces]
+                writes += filter(pointed_to.meeting, workspaces)
         kernels = (node for node in nodes if self._types[node] == NodeType.KERNEL)
         if foreign := [n for n in kernels if not driver.kernel_name(n).startswith(_ATEN)]:
             known = SpanSet([*operator.reads, *writes])

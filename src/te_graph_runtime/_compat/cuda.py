@@ -166,6 +166,12 @@ def allocations() -> tuple[int, int, int]:
     return sizes["current"], sizes["allocated"], stats["allocation"]["all"]["allocated"]
 
 
+def frees() -> tuple[int, int]:
+    """Return the number and the bytes of all blocks that were freed so far."""
+    stats = torch.cuda.memory_stats_as_nested_dict()
+    return stats["allocation"]["all"]["freed"], stats["allocated_bytes"]["all"]["freed"]
+
+
 def allocated_bytes() -> int:
     return torch.cuda.memory_allocated()
 
@@ -206,6 +212,19 @@ class Stopwatch(contextlib.AbstractContextManager["Stopwatch"]):
         self.host_seconds = time.perf_counter() - self._start
         torch.cuda.current_stream().synchronize()
         self.seconds = time.perf_counter() - self._start
+
+
+def timestamp(device: int) -> torch.cuda.Event:
+    """Mark the time at which the current stream has done all that is on it now."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def seconds_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    start.synchronize()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 @functools.cache

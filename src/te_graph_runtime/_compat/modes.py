@@ -15,7 +15,11 @@ import torch
 from torch import Tensor
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -188,6 +192,10 @@ def has_compiled_code() -> bool:
 def is_intercepted() -> bool:
     """Say whether a dispatch mode, such as a FLOP counter, wants to see each operator."""
     return bool(_C._len_torch_dispatch_stack())
+
+
+def is_active(mode: TorchDispatchMode) -> bool:
+    return any(each is mode for each in _get_current_dispatch_mode_stack())
 
 
 def is_faking() -> bool:

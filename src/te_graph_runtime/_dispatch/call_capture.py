@@ -39,12 +39,19 @@ class CallCapturer:
     ) -> None:
         self._driver, self._options, self._count_pools = driver, options, count_pools
         self._staging_buffers = SharedBuffers()
+        self.chooses_branches = options.get("branches") == "auto"
 
     def capture(
-        self, unit: GraphedCallable, call: CallKey, pool: BudgetedPool[Any], retains_graph: bool
+        self,
+        unit: GraphedCallable,
+        call: CallKey,
+        pool: BudgetedPool[Any],
+        retains_graph: bool,
+        is_plain: bool,
     ) -> tuple[CapturedLayer, Findings]:
-        """Capture a call under the settings that are in force now, after a warm-up."""
-        module, frontend, options = unit.module, _Receiver(), dict(self._options)
+        """Capture a call under the settings that are in force now, after a warm-up. If it
+        `is_plain`, it gets no branches."""
+        module, frontend, options = unit.module, _Receiver(), self._options_for(is_plain)
         if retains_graph and not options.get("retain_graph_in_backward"):
             frontend.has_learnt_to_retain = options["retain_graph_in_backward"] = True
         frontend.shared_buffers, frontend.pools = pool.buffers, self._count_pools()
@@ -79,7 +86,12 @@ class CallCapturer:
         return frontend.record, frontend.findings
 
     def capture_in_one_pass(
-        self, unit: GraphedCallable, call: CallKey, pool: BudgetedPool[Any], findings: Findings
+        self,
+        unit: GraphedCallable,
+        call: CallKey,
+        pool: BudgetedPool[Any],
+        findings: Findings,
+        is_plain: bool,
     ) -> CapturedLayer:
         """Capture a call with no warm-up but the real calls. It raises `Refusal` unless the forward
         takes the path of the findings."""
@@ -88,11 +100,11 @@ class CallCapturer:
         has_plans = any(
             "cudnn" in str(name) or "conv" in str(name) for name in findings.usage.names
         )
-        is_plain = not (findings.behaviour.has_checkpoints or self._options.get("branches"))
-        on_autograds_thread = has_plans and is_plain and torch.autograd.is_multithreading_enabled()
+        (chosen := self._options_for(is_plain)).pop("retain_graph_in_backward", None)
+        may_move = not (findings.behaviour.has_checkpoints or chosen.get("branches"))
+        on_autograds_thread = has_plans and may_move and torch.autograd.is_multithreading_enabled()
         args, kwargs = _as_recomputed(call)
         samples = static_inputs.private(steps, [args], [kwargs], pool.buffers)
-        chosen = {k: v for k, v in self._options.items() if k != "retain_graph_in_backward"}
         plan = CapturePlan(
             *([unit.module], steps, *samples, Options(on_fallback="silent", **chosen)),
             shared_buffers=pool.buffers,
@@ -116,6 +128,9 @@ class CallCapturer:
                 with session.capturing(backward, Pool.of(pool.handle)):
                     session.backward(outputs, gradients)
             return session.finish()[0]
+
+    def _options_for(self, is_plain: bool) -> dict[str, Any]:
+        return {**self._options, "branches": None} if is_plain else dict(self._options)
 
     @contextlib.contextmanager
     def _in_the_middle_of_a_step(self, unit: GraphedCallable) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
 
 from torch import Tensor
@@ -19,6 +20,7 @@ from .budget import BudgetedPool, MemoryBudget
 GRAPHS_OF_A_KIND, KEPT_SURVEYS = 8, 16
 #: After these, a graph will not match again, and it holds on to tensors that were replaced.
 FINAL = (Cause.PARAMETER, Cause.BUFFER, Cause.SUBMODULE, Cause.OPTIMIZER, Cause.FP8, Cause.LIBRARY)
+_pools: weakref.WeakSet[StepPool] = weakref.WeakSet()
 
 
 class StepPool:
@@ -30,6 +32,7 @@ class StepPool:
         self.budget, self.gradients = budget, SharedGradients(patience)
         self._owners: dict[StepGraph, StepGraphs] = {}
         self._renew()
+        _pools.add(self)
 
     def for_a_capture(self, needs_two: bool) -> list[Pool]:
         self.budget.make_room(0, 0, None)  # This sets the default limit.
@@ -49,6 +52,12 @@ class StepPool:
         self._pool.remove(graph)
         if not self._owners:  # The allocator gives a pool back only as a whole.
             self._renew()
+
+    def expect_other_gradients(self) -> None:
+        """A graph is about to be captured again, which replaces the gradients that others use."""
+        for pool in _pools:
+            if pool.budget is self.budget and not pool.gradients.needs_homes:
+                pool.gradients.patience += sum(each.gradients.has_fixed for each in pool._owners)
 
     def forget_loans(self) -> None:
         self.gradients.lent = self.gradients.lent if self._owners else None

@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import functools
 import gc
-import operator
 import time
 import weakref
 from collections import Counter
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .._branches.brancher import Branching
+from .._branches.choice import BranchChoices
 from .._compat import cuda, modes, te, torch_private
 from .._core import references, threads
 from .._core.cast_cache import CastGuard, is_in_a_block
@@ -46,9 +46,6 @@ from .step_graphs import FINAL, StepGraphs, StepPool
 LOOKOUT = 32
 #: A kind of call is given up if this many of its surveys were outdated before a capture.
 MOST_SURVEYS = 4
-#: A run may have many shapes, and a capture that prepares for branches takes long. So further
-#: shapes get them once their launches have lost about as much time.
-RIPE = 512
 #: So many calls in a row may wait for DDP or FSDP to come to rest. See Note [Wrappers].
 MOST_UNSETTLED = 64
 #: Sharding is chosen for its memory, so a graph with collectives holds less for its branches.
@@ -99,8 +96,7 @@ class StepRunner:
         self._news_in_a_row = self._unsettled = 0
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._retirements: Counter[Hashable] = Counter()
-        #: The keys of the calls that have waited for their branches.
-        self._ripe: set[Hashable] = set()
+        self._choices = BranchChoices(branching.is_auto)
         memory_pressure.register(self)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -120,15 +116,15 @@ class StepRunner:
             return self._eager(Cause.THREAD, call)()
         try:
             self.learner.calls += 1
+            self._choices.before_a_call()
             found = self.graphs.select(call)
-            if type(found) is StepGraph and found.count == found.ripe_at:
-                self._ripe.add(call.key)
-                self.graphs.free(functools.partial(operator.is_, found))
-                found = self.latest = None
-            if type(found) is StepGraph:
-                result = self._serve(found, call)
-            else:
+            if type(found) is not StepGraph:
                 result = self._learn(call, found)  # type: ignore[arg-type]
+            elif self._choices.outdated and call.key in self._choices.outdated:
+                survey, found = found.survey, None
+                result = self._capture_again(call, survey)
+            else:
+                result = self._serve(found, call)
         finally:
             threads.lock.release()
         del found  # The eager call may need the graph's memory.
@@ -141,7 +137,7 @@ class StepRunner:
         have been `loaded`, for so many previews."""
         if (
             graph.is_freed
-            or graph.count == graph.ripe_at
+            or (self._choices.outdated and graph.key in self._choices.outdated)
             or self.graphs.by_key[graph.key][graph]
             or not threads.lock.acquire(False)
         ):
@@ -150,8 +146,8 @@ class StepRunner:
             if graph.mismatch(given, bool(reads)) is not None:
                 return None
             self.learner.calls += 1
-            self.stats.replays, self.latest = self.stats.replays + 1, graph
-            return graph.replay(given, loaded, reads)  # type: ignore[no-any-return]
+            self._choices.before_a_call()
+            return self._replay(graph, given, loaded, reads)  # type: ignore[no-any-return]
         finally:
             threads.lock.release()
 
@@ -204,8 +200,7 @@ class StepRunner:
     def _serve(self, graph: StepGraph, call: StepCall) -> Any:
         self.tier = Tier.WHOLE_STEP
         if (auditor := self.graphs.by_key[call.key][graph]) is None or not auditor.is_due():
-            self.stats.replays, self.latest = self.stats.replays + 1, graph
-            return graph.replay(call.tensors)
+            return self._replay(graph, call.tensors)
         if memory_pressure.FEW_BYTES < (held := self.graphs.budget.used) and held > cuda.free_bytes(
             held
         ):
@@ -222,6 +217,20 @@ class StepRunner:
             if graph.count:
                 self.learner.report(finding, "Its last replays may have been wrong")
         return result
+
+    def _replay(self, graph: StepGraph, given: Sequence[Tensor], *done: int) -> Any:
+        self.stats.replays, self.latest = self.stats.replays + 1, graph
+        result = graph.replay(given, *done)
+        self._choices.after_a_replay(graph)
+        return result
+
+    def _capture_again(self, call: StepCall, survey: StepSurvey) -> Any:
+        """Its graph is to get branches, or to lose them."""
+        self.latest = None
+        self._choices.outdated.discard(call.key)
+        self.graphs.free(lambda each: each.key == call.key)
+        self.graphs.pool.expect_other_gradients()
+        return self._capture(Kind(call.key, self.learner.calls), call, survey)
 
     def _without_graphs(self, call: StepCall) -> Any:
         memory_pressure.give_back()
@@ -340,13 +349,13 @@ class StepRunner:
         if reasons := list(self._of_optimizers(survey)):
             self._give_up(kind, call, reasons, survey)
             return self._fall_back(reasons[0], call)
-        settings, is_further = self._settings, is_borrowed or graphs.budget.expects_many_shapes
-        if waits := settings.branching.is_auto and is_further and call.key not in self._ripe:
-            settings = dataclasses.replace(settings, branching=settings.branching.none())
+        branching = dataclasses.replace(self._settings.branching, is_ripe=True)
+        if self._choices.rules_out(call.key):
+            branching = branching.none()
         if survey.collectives:
             ranks.free_with({each.group for each in survey.collectives}, graphs)
-            branching = dataclasses.replace(settings.branching, held_bytes=HELD_BESIDE_COLLECTIVES)
-            settings = dataclasses.replace(settings, branching=branching)
+            branching = dataclasses.replace(branching, held_bytes=HELD_BESIDE_COLLECTIVES)
+        settings = dataclasses.replace(self._settings, branching=branching)
         capture = StepCapture(survey, settings, graphs.pool.for_a_capture, graphs.gradients)
         pools, failure = capture.pools, None
         try:
@@ -360,7 +369,7 @@ class StepRunner:
             for pool in pools:
                 pool.retire()
             graphs.free(lambda _: failure is NO_MEMORY)
-            if not is_settled:
+            if not is_settled or self._choices.give_up(call.key, str(failure)):
                 return self._eager(Cause.WARMUP, call)
             if is_borrowed and failure is not NO_MEMORY:
                 kind.seen = _Seen.DEVIATION
@@ -368,14 +377,15 @@ class StepRunner:
             self._give_up(kind, call, [failure], survey)
             return self._fall_back(failure, call)
         self.learner.charge(kind, is_borrowed)
-        graph.ripe_at = RIPE if waits and cuda.can_rewire_graphs() else -1
+        self._choices.note_capture(graph, not (is_borrowed or graphs.budget.expects_many_shapes))
         is_audited = self._audits or graph.first_audit == 1
         if not graphs.add(
             graph, StepAuditor(graph, self._function, self._audits) if is_audited else None
         ):
             graphs.free(bool)  # The allocator gives a pool back only as a whole.
-            if settings.branching.is_on:
-                self._settings.branching = settings.branching.none()
+            if branching.is_on:
+                if not self._choices.give_up(call.key, str(NO_ROOM)):
+                    self._settings.branching = branching.none()
                 return self._eager(Cause.WARMUP, call)
             failure = NO_ROOM
         if failure := failure or graph.mismatch(call.tensors):

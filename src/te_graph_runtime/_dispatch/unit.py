@@ -232,6 +232,10 @@ class Unit(GraphedCallable):
                 return self._eager(Cause.DISABLED, self._region(), args, kwargs)
             if modes.is_intercepted() or checkpoint.is_under_other_hooks():
                 return self._eager(Cause.TRANSFORM, self._region(), args, kwargs)
+            self.graphs.before_a_call()
+            result = GraphedCallable._dispatch(self, args, kwargs, has_turn)
+            self.graphs.after_a_call()
+            return result
         return GraphedCallable._dispatch(self, args, kwargs, has_turn)
 
     @property

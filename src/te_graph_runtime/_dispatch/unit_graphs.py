@@ -9,10 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
+from .._branches.brancher import Brancher
+from .._branches.choice import BranchChoices
 from .._core import memory
 from .._core.call_key import CallKey
 from .._core.log import logger
+from .._graphs import diagnosis
 from .._graphs.records import CapturedLayer
+from .._layers import checkpoint
 from .._layers.findings import Findings
 from .._layers.forward import ForwardReplay
 from .._tracing.python_trace import Refusal
@@ -36,11 +40,25 @@ class Variant:
     eager_seconds: float
     #: Whether an audit had retired another graph of the unit before this one was captured.
     follows_an_audit: bool = False
+    #: The replays that the choice of branches has been told of.
+    noted: int = 0
     _count_when_stale: int | None = None
 
     @property
     def count(self) -> int:
         return self.replay.count
+
+    @property
+    def has_a_backward(self) -> bool:
+        return self.replay.record.backward is not None
+
+    @property
+    def branchers(self) -> Sequence[Brancher]:
+        record = self.replay.record
+        return [
+            record.forward.brancher,
+            *([record.backward.graph.brancher] if record.backward else ()),
+        ]
 
     @property
     def is_in_flight(self) -> bool:
@@ -93,6 +111,7 @@ class UnitGraphs:
         #: With and without a backward: the size of the smallest call that has not fitted.
         self._too_large = {False: float("inf"), True: float("inf")}
         self._spared_by_freed = 0.0
+        self._choices = BranchChoices(capturer.chooses_branches)
 
     def __iter__(self) -> Iterator[Variant]:
         return iter(self._variants[:])
@@ -105,6 +124,18 @@ class UnitGraphs:
     def spared_seconds(self) -> float:
         return self._spared_by_freed + sum(variant.spared_seconds for variant in self)
 
+    def before_a_call(self) -> None:
+        """Free the graphs that are to get branches, or to lose them."""
+        self._choices.before_a_call()
+        if (outdated := self._choices.outdated) and not checkpoint.will_replay(self._unit):
+            self.free(lambda each: each.key in outdated)
+
+    def after_a_call(self) -> None:
+        for variant in self._variants if self._choices.is_on else ():
+            if variant.noted != (count := variant.replay.count):
+                variant.noted = count
+                self._choices.after_a_replay(variant)
+
     def may_borrow(self, call: CallKey) -> bool:
         return (
             bool(self._findings)
@@ -114,6 +145,19 @@ class UnitGraphs:
 
     def capture(self, call: CallKey, cost: EagerCost) -> Variant | Mismatch:
         """Return why there is no memory for the graphs, or raise why there can be none."""
+        too_large = dict(self._too_large)
+        try:
+            outcome = self._capture(call, cost)
+        except Exception as error:
+            if not self._choices.give_up(call.key, f"it {diagnosis.summary(error)}"):
+                raise
+        else:
+            if isinstance(outcome, Variant) or not self._choices.give_up(call.key, str(outcome)):
+                return outcome
+        self._too_large = too_large
+        return self._capture(call, cost)
+
+    def _capture(self, call: CallKey, cost: EagerCost) -> Variant | Mismatch:
         budget, has_backward, module = self._budget, needs_backward(), self._unit.module
         self.free_the_spent()
         idle = (pool for pool in self.pools if pool.takes_captures and pool.is_idle)
@@ -142,6 +186,7 @@ class UnitGraphs:
         replay = self._add(dataclasses.replace(record, name=self._unit.name))
         self._variants.append(variant := Variant(replay, pool, call.key, cost.host_seconds))
         pool.add(variant)
+        self._choices.note_capture(variant, False)
         if not budget.make_room(0, cost.call, pool):
             self._too_large[has_backward] = size
             pool.evict()
@@ -149,17 +194,20 @@ class UnitGraphs:
         return variant
 
     def _record(self, call: CallKey, pool: BudgetedPool[Variant]) -> CapturedLayer:
+        is_plain = self._choices.rules_out(call.key)
         known = self._findings.pop(call.family) if self.may_borrow(call) else None
         if borrowed := known and known.borrowed():
             try:
-                record = self._capturer.capture_in_one_pass(self._unit, call, pool, borrowed)
+                record = self._capturer.capture_in_one_pass(
+                    self._unit, call, pool, borrowed, is_plain
+                )
             except (Refusal, torch.OutOfMemoryError):
                 logger.debug("%s needs a warm-up for these shapes.", self._unit.name, exc_info=True)
             else:
                 self._findings[call.family] = borrowed
                 return record
         record, findings = self._capturer.capture(
-            self._unit, call, pool, call.key in self._retaining
+            self._unit, call, pool, call.key in self._retaining, is_plain
         )
         if findings.can_be_borrowed and not (record.options.retains_graph or record.stage):
             self._findings[call.family] = findings

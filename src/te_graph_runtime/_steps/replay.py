@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._branches.brancher import Brancher
 from .._compat import cuda, dtensors, torch_private
 from .._core import memory, trees
 from .._core.signature import Layout
@@ -61,9 +62,7 @@ class StepGraph:
     #: What the host does for DDP, FSDP and NCCL after each launch.
     afterwards: Sequence[Callable[[], object]]
     count: int = 0
-    #: The count at which it is to be captured again, with branches.
-    ripe_at: int = -1
-    is_in_flight = is_freed = _has_checked_ahead = False
+    has_a_backward = is_in_flight = is_freed = _has_checked_ahead = False
 
     def __post_init__(self) -> None:
         self._lasting, self._registered = self.survey.storages, -1
@@ -74,6 +73,10 @@ class StepGraph:
             each is None or (type(each) is Tensor and not self._is_lasting(each))
             for each in self.result
         )
+
+    @property
+    def branchers(self) -> Sequence[Brancher]:
+        return [part.brancher for part in self.parts]
 
     @property
     def static_tensors(self) -> Iterable[Tensor]:
