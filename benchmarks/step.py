@@ -1,9 +1,11 @@
 """Time whole training steps under `graph_step` beside its peers, and check the targets."""
 
 import argparse
+import contextlib
 import json
 import statistics
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,31 +17,29 @@ import workloads
 from reporting import plot, table, verdict
 from te_graph_runtime import graph_step
 
-#: The limits on time(serial) / time(by hand), and on time(4 branches) / time(by hand).
+#: How many times as fast as the hand-made graph the defaults must be, and that when waiting.
 TARGETS = {
-    "small": (1.05, 1 / 1.25),
-    "bert": (1.05, 1 / 1.25),
-    "lora": (1.05, 1 / 1.25),
-    "vit": (1.05, 1 / 1.25),
-    "ppo": (1.25, 1 / 1.3),
-    "large": (1.05, None),
-    "resnet": (None, None),
-    "fp8": (None, None),
-    "bert, compiled": (1.05, None),
+    **dict.fromkeys(("small", "bert", "lora", "vit"), (1.3, 1.2)),
+    "ppo": (1.3, None),
+    "fp8": (1.1, 1.0),
+    **dict.fromkeys(("small, compiled", "bert, compiled", "vit, compiled"), (1.15, None)),
+    **dict.fromkeys(("large", "resnet, compiled"), (None, None)),
 }
-AUTO_LIMIT, MEMORY_LIMIT, BRANCHES_MIB, READY_STEPS = 1.02, 1.15, 400, 15
-BRANCHES = {"serial": 1, "4 branches": 4, "auto": "auto"}
+MEAN_OF, MEAN_TARGET = ("small", "bert", "lora", "vit", "ppo"), 1.4
+MEMORY_LIMIT, BRANCHES_MIB, READY_STEPS, LOSS_LIMIT = 1.15, 400, 15, 0.03
+OURS = {"serial": {"branches": 1}, "default": {}}
 #: torch.compile frees every cuBLAS workspace, so it goes before those who have one.
-NAMES = ["reduce-overhead", "eager", "te", "by hand", *BRANCHES]
+NAMES = ["reduce-overhead", "eager", "te", "by hand", *OURS]
 STYLES = {
     "eager": ("eager", "#b8b8b8"),
     "reduce-overhead": ("reduce-overhead", "#d9b38c"),
     "te": ("TE's function", "#76b900"),
-    "serial": ("graph_step, no branches", "#6ea8dc"),
-    "4 branches": ("graph_step, 4 branches", "#1f5fa6"),
+    "default": ("graph_step", "#1f5fa6"),
 }
-#: After this many calls, the trial of branches and the early audits are over.
-SETTLED = 40
+#: After this many calls, the choice of branches and the early audits are over.
+SETTLED = 48
+#: The classes that a compiled workload compiles one by one. ResNet is compiled whole.
+LAYERS = ("Block", "BertLayer")
 
 
 class Loss(nn.Module):
@@ -79,70 +79,98 @@ def by_te(task, title):
 def applies(name, title):
     if title == "fp8" or name == "te":
         return contenders.HAS_TE and name != "reduce-overhead" and "compiled" not in title
-    return name != "reduce-overhead" or "compiled" not in title
+    return name != "reduce-overhead" or "compiled" not in title or "resnet" in title
+
+
+def task_for(name, title):
+    task = models.task(title.removesuffix(", compiled"))
+    if name == "reduce-overhead":
+        return task._replace(model=torch.compile(task.model, mode=name))
+    layers = [each for each in task.model.modules() if type(each).__name__ in LAYERS]
+    for each in (layers or [task.model]) if "compiled" in title else ():
+        each.compile()
+    return task
 
 
 def build(name, title):
     """Return a function that makes one step, and what it calls."""
     use_own_fp8_state = contenders.own_fp8_state() if title == "fp8" else lambda: None
-    task = models.task(title.removesuffix(", compiled"))
-    if name == "reduce-overhead" or "compiled" in title:
-        mode = name if name == "reduce-overhead" else None
-        task = task._replace(model=torch.compile(task.model, mode=mode))
-    if name in ("by hand", "te"):
-        step = by_te(task, title) if name == "te" else by_hand(task)
+    task = task_for(name, title)
+    if name == "te":
+        step = by_te(task, title)
+    elif name == "by hand":
+        # Under a capture transformers builds a mask, for which a layer would be compiled again.
+        unaware = mock.patch("torch.cuda.is_current_stream_capturing", bool)
+        with unaware if "compiled" in title else contextlib.nullcontext():
+            step = by_hand(task)
     else:
         step = models.training_step(task)
-    if name in BRANCHES:
-        step = graph_step(step, branches=BRANCHES[name], on_fallback="error")
+    if name in OURS:
+        step = graph_step(step, **OURS[name])
 
     def call():
         use_own_fp8_state()
         if name == "reduce-overhead":
             torch.compiler.cudagraph_mark_step_begin()
-        step(*task.batch)
+        return step(*task.batch)
 
     return call, step
 
 
+def waiting(call):
+    return lambda: (call(), torch.cuda.synchronize())
+
+
 def seconds_until_ready(title):
-    """Return the time of all calls up to the first replay, with the default options."""
-    call, step = build("auto", title)
+    """Return the time of all calls up to the first replay."""
+    call, step = build("default", title)
     with step:
         return sum(timing.seconds(call) for _ in iter(lambda: step.stats.replays, 1))
 
 
 def measure(title, names, rounds):
-    """Print the verdicts. Return each contender's milliseconds and peak reserved MiB."""
-    calls, steps, memory = {}, {}, {}
-    torch.compiler.reset()
+    """Print the verdicts. Return a row, and perhaps one for a loop that waits after each step."""
+    calls, steps, memory, losses = {}, {}, {}, {}
     for name in (name for name in names if applies(name, title)):
         if name != "reduce-overhead":  # Nobody is to be charged for cuBLAS's workspaces.
             timing.seconds(build("by hand" if name == "te" else name, "ppo")[0], 5)
         before = timing.reserved_mib()
         calls[name], steps[name] = build(name, title)
-        timing.seconds(calls[name], SETTLED if name in BRANCHES else 3)
+        losses[name] = [calls[name]() for _ in range(SETTLED if name in (*OURS, "eager") else 3)][
+            -1
+        ]
         timing.reserved_mib()
         timing.seconds(calls[name], 2)
         memory[name] = timing.peak_mib() - before
-    times = timing.rounds(calls, rounds)
-    row = {n: {"ms": statistics.median(times[n]) * 1e3, "mib": memory[n]} for n in calls}
-    pairs = ("serial", "by hand"), ("4 branches", "by hand"), ("auto", "serial")
-    for (name, other), limit in zip(pairs, (*TARGETS[title], AUTO_LIMIT), strict=True):
-        if limit:
-            verdict(f"{title}: {name} / {other}", timing.ratio(times[name], times[other]), limit)
+    rows, target, when_waiting = {}, *TARGETS[title]
+    loops = [(title, calls, target)]
+    if when_waiting:
+        loops += [(f"{title}, waiting", {n: waiting(c) for n, c in calls.items()}, when_waiting)]
+    for label, functions, least in loops:
+        times = timing.rounds(functions, rounds)
+        row = rows[label] = {n: {"ms": statistics.median(times[n]) * 1e3} for n in calls}
+        row["default"]["ratio"] = timing.ratio(times["default"], times["by hand"])
+        if least:
+            verdict(f"{label}: time over the hand-made graph's", row["default"]["ratio"], 1 / least)
+        if "resnet" in title and "reduce-overhead" in times:
+            ratio = timing.ratio(times["default"], times["reduce-overhead"])
+            verdict(f"{label}: time over reduce-overhead's", ratio, 1)
+    for name in calls:
+        rows[title][name]["mib"] = memory[name]
+    error = abs(float(losses["default"] / losses["eager"]) - 1)
+    verdict(f"{title}: distance from eager's loss", error, LOSS_LIMIT)
     verdict(f"{title}: MiB, serial / by hand", memory["serial"] / memory["by hand"], MEMORY_LIMIT)
-    verdict(f"{title}: MiB for branches", memory["4 branches"] - memory["serial"], BRANCHES_MIB)
-    print(steps["auto"], flush=True)
-    for name in BRANCHES:
+    verdict(f"{title}: MiB for branches", memory["default"] - memory["serial"], BRANCHES_MIB)
+    print(steps["default"], flush=True)
+    for name in OURS:
         steps[name].reset()
-    row["auto"]["ready"] = seconds_until_ready(title) / statistics.median(times["eager"])
-    verdict(f"{title}: eager steps until ready", row["auto"]["ready"], READY_STEPS)
-    return row
+    ready = seconds_until_ready(title) * 1e3 / rows[title]["eager"]["ms"]
+    verdict(f"{title}: eager steps until ready", ready, READY_STEPS)
+    return rows
 
 
 def check_growth(count):
-    call, step = build("auto", "ppo")
+    call, step = build("default", "ppo")
     with step:
         timing.seconds(call, SETTLED)
         before = timing.reserved_mib()
@@ -163,8 +191,13 @@ def main():
 
     timing.forget_imports()
     names = [name for name in NAMES if name not in options.skip]
-    titles = (title for title in options.workloads if applies("eager", title))
-    results = {title: measure(title, names, options.rounds) for title in titles}
+    results = {}
+    for title in (title for title in options.workloads if applies("eager", title)):
+        torch.compiler.reset()
+        results |= measure(title, names, options.rounds)
+    if results.keys() >= {*MEAN_OF}:
+        mean = statistics.geometric_mean(results[title]["default"]["ratio"] for title in MEAN_OF)
+        verdict("geometric mean: time over the hand-made graph's", mean, 1 / MEAN_TARGET)
     if "ppo" in results:
         check_growth(20_000)
     table(results, names, "ms", "4g")
