@@ -28,7 +28,7 @@ TARGETS = {
 }
 MEMORY_LIMIT, UPDATE_LIMIT, WANDERING_LIMIT, LOSS_LIMIT = 1.25, 1 / 4, 1.1, 0.02
 #: After this many calls, the modules are skipped and the trials of branches are over.
-SETTLED, COMPARED = 60, 16
+SETTLED, COMPARED = 88, 16
 
 
 def optimizer_for(task, **settings):

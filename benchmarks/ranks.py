@@ -27,7 +27,7 @@ TIME_LIMIT, MEMORY_LIMIT, LOSS_LIMIT, LEAST_REPLAYED = 1.15, 1.25, 0.01, 0.8
 #: DDP wants this many steps before a capture by hand.
 WARM_UP = 11
 #: All contenders make this many before they are compared. By then trials and audits are over.
-STEPS = 48
+STEPS = 88
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ STYLES = {
     "default": ("graph_step", "#1f5fa6"),
 }
 #: After this many calls, the choice of branches and the early audits are over.
-SETTLED = 48
+SETTLED = 72
 #: The classes that a compiled workload compiles one by one. ResNet is compiled whole.
 LAYERS = ("Block", "BertLayer")
 

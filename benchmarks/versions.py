@@ -17,7 +17,7 @@ WORKLOADS = ["small", "bert", "lora", "vit", "ppo", "large", "resnet", "fp8"]
 WORKLOADS += ["bert, unfused", "ppo, unfused"]
 LIMIT, LOSS_LIMIT = 1.05, 0.02
 #: After this many calls, the trial of branches and the early audits are over.
-SETTLED = 48
+SETTLED = 72
 
 
 def build(package, entry, title):

@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch import nn, optim
 
-from te_graph_runtime import describe, graph_model
-from te_graph_runtime._branches import brancher, choice
+from te_graph_runtime import describe, graph_model, graph_step
+from te_graph_runtime._branches import brancher
 from te_graph_runtime._compat import cuda
+from te_graph_runtime._dispatch import branch_choices as choice
 from tests import launches
 from tests.branches.test_options import Towers
 from tests.steps import compared, losses, plain_step, same, state_of
@@ -52,6 +53,7 @@ class Clock:
         monkeypatch.setattr(cuda, "timestamp", lambda _: (next(ticks), any(self.captures)))
         monkeypatch.setattr(cuda, "seconds_between", seconds_between)
         monkeypatch.setattr(choice, "RIPE", 12)
+        monkeypatch.setattr(choice, "LAPS", 8)
 
     @staticmethod
     def _with_a_gain(choose):
@@ -112,6 +114,36 @@ def test_a_failed_capture_with_branches_costs_no_graph(clock):
     clock.fails = True
     step = compared(program, tolerance=0)
     assert clock.captures == [False, True, False] and step.stats.replays > STEPS - 12
+
+
+@pytest.mark.parametrize("period", [2, 3, 4])
+def test_the_time_of_a_step_does_not_depend_on_its_phase_or_on_a_delay(period):
+    laps = [1.0] * (period - 1) + [2.0]
+    for phase in range(period):
+        seconds = (laps * 24)[phase : phase + 24]
+        seconds[5] += 100
+        assert choice._usual(seconds) == pytest.approx((11 + 12 / period) / 11, rel=0.1)
+        assert choice._usual(seconds) == choice._usual((laps * 24)[:24])
+
+
+@pytest.mark.parametrize(("budget", "tries"), [(120, 0), (400, 1)])
+@pytest.mark.parametrize("entry", [graph_step, graph_model])
+def test_a_tight_budget_costs_no_graph(entry, budget, tries, clock, monkeypatch):
+    sizes = {}
+
+    def pool_size(pool):
+        sizes[pool] = max(sizes.get(pool, 0), (500 if clock.captures[-1] else 100) << 20)
+        return sizes[pool]
+
+    monkeypatch.setattr(cuda, "pool_size", pool_size)
+    optimizer = optim.SGD((model := Towers()).parameters(), 0.01)
+    step = plain_step(model, optimizer)
+    handle = entry(step if entry is graph_step else model, memory_budget=budget << 20)
+    for at in range(240):
+        (handle if entry is graph_step else step)(randn(2 + at % 3, WIDTH))
+    assert sum(clock.captures) == tries * (1 + (entry is graph_model))
+    rows, words = described(handle)
+    assert handle.stats.replays > 190 and len(rows) >= 3 and "too tight" in words
 
 
 def test_a_further_shape_waits_longer(clock, monkeypatch):

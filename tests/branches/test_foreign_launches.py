@@ -57,8 +57,12 @@ def is_one_stretch(topology):
     return [len(topology.nodes)] == [sum(map(len, each.groups)) for each in topology.stretches]
 
 
-@pytest.mark.parametrize("kind", ["by its argument", "through a table", "at a distance"])
+@pytest.mark.parametrize(
+    "kind", ["by its argument", "through a table", "at a distance", "at a constant one"]
+)
 def test_a_triton_kernel_adds_once_a_call(kind, topologies):
+    import triton
+
     from tests import kernels
 
     total, addend = (torch.zeros(4 * WIDTH, device=DEVICE) for _ in range(2))
@@ -73,7 +77,8 @@ def test_a_triton_kernel_adds_once_a_call(kind, topologies):
         elif kind == "through a table":
             kernels.through_a_table[(1,)](table, addend, size)
         else:
-            kernels.at_a_distance[(1,)](addend, distance, size)
+            given = distance if kind == "at a distance" else triton.language.constexpr(distance)
+            kernels.at_a_distance[(1,)](addend, given, size)
         return x + total.view_as(x) / 100
 
     def with_middle(wrap):

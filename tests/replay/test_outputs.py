@@ -57,6 +57,22 @@ def test_kept_outputs_never_change(hold, mode):
     both(stack(2), run)
 
 
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_storage_that_is_kept_alone_never_changes(direct):
+    def kept_by(model):
+        kept = []
+        for _ in range(4):
+            model.zero_grad()
+            (output := model(randn())).square().sum().backward()
+            grad = next(model.parameters()).grad
+            for tensor in (output, grad)[: 2 - direct]:  # Direct gradients are only lent.
+                kept.append((tensor.untyped_storage(), tensor.storage_offset(), tensor.shape))
+            del output, grad, tensor
+        return [randn().set_(*each) for each in kept]
+
+    both(pair(direct_param_grads=direct), kept_by)
+
+
 def test_a_detached_target_from_the_same_model():
     def run(model):
         target = model(randn()).detach()

@@ -1,5 +1,7 @@
 """A step with many tensors checks them in bulk, and must miss none of their changes."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn, optim
@@ -29,7 +31,9 @@ CHANGES = {
     "a state's storage": lambda m, o: state(m, o).set_(torch.ones_like(last(m))),
     "a gradient that is kept": lambda m, o: last(m).grad,
     "a view of a gradient": lambda m, o: last(m).grad[1:],
-    "a gradient's storage": lambda m, o: last(m).grad.detach(),
+    "an alias of a gradient": lambda m, o: last(m).grad.detach(),
+    "a gradient's storage": lambda m, o: last(m).grad.untyped_storage(),
+    "a lazy clone": lambda m, o: torch._lazy_clone(last(m).detach()),
     "a gradient that moves": lambda m, o: (last(m).grad, setattr(last(m), "grad", None))[0],
     "a gradient that is set": lambda m, o: setattr(last(m), "grad", torch.ones_like(last(m))),
     "gradients that are cleared": lambda m, o: o.zero_grad(),
@@ -46,6 +50,19 @@ def test_this_torch_can_be_watched():
     assert tensor_watches.are_worth_it(tensor_watches.MANY)
 
 
+def test_the_experiments_save_nothing_into_a_checkpoint():
+    saved = []
+    tensor_watches._positions.cache_clear()
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, id):
+        assert tensor_watches.are_worth_it(tensor_watches.MANY) and not saved
+
+
+def test_no_tensor_spans_all_memory():
+    holds = tensor_watches.of_layouts([randn()])
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    assert holds() and all(each.numel() < 1 << 40 for each in tensors if not each.is_nested)
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_two_replays(change):
     def program(wrap):
@@ -53,7 +70,10 @@ def test_a_change_between_two_replays(change):
         history = losses(step, 5)
         kept = CHANGES[change](model, optimizer)
         history += losses(step, 6)
-        kept = kept.clone() if torch.is_tensor(kept) and "gradient" in change else None
+        if isinstance(kept, torch.UntypedStorage):
+            kept = torch.empty(0, device=DEVICE).set_(kept)
+        is_checked = torch.is_tensor(kept) and ("gradient" in change or "clone" in change)
+        kept = kept.clone() if is_checked else None
         return history, kept, state_of(model, optimizer)
 
     compared(program, audit=False)

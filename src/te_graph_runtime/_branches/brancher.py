@@ -30,6 +30,7 @@ AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4, 8), 0.005, 16
 #: one pool, and in all pools of a handle.
 HELD_BYTES, ALL_HELD_BYTES = 96 << 20, 256 << 20
 NO_GAIN = "branches do not make it faster"
+NO_DRIVER = "they need a driver for CUDA 12.4 or newer"
 _OVER = object()
 
 
@@ -107,7 +108,7 @@ class Brancher:
         if not branching.is_on:
             self.decline("none were asked for")
         elif not cuda.can_rewire_graphs():
-            self.decline("they need a driver for CUDA 12.4 or newer")
+            self.decline(NO_DRIVER)
         elif is_compiled and not OperatorLog.KEEPS_COMPILED_CODE:
             self.decline("with compiled code they need torch 2.9 or newer")
 

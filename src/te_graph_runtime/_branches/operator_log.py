@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, MutableSet, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,6 +75,8 @@ class OperatorLog(StorageLog):
         self._held_bytes = self._foreign_nodes = 0
         #: Compiled code allocates past the dispatcher, and first uses such memory as an output.
         self._are_outputs: MutableMapping[UntypedStorage, bool] = weakref.WeakKeyDictionary()
+        #: Those that Inductor has filled first, and so has allocated.
+        self._buffers: MutableSet[UntypedStorage] = weakref.WeakSet()
         self._has_compiled_code = modes.has_compiled_code()
         #: While a foreign launch runs: whether it has called only torch's known operators.
         self._is_plain_inside: bool | None = None
@@ -96,6 +98,7 @@ class OperatorLog(StorageLog):
         with modes.untraced():
             for buffer in launcher.buffers_of(launch.args):
                 self._move(buffer, launch.args)
+            earlier = launcher.uses_of(launch.args, launch.keywords, None)
         mark, first, undoable = self._mark(), self._count_nodes(), self._undoable_nodes
         self._is_plain_inside = True
         try:
@@ -109,6 +112,8 @@ class OperatorLog(StorageLog):
                 if nodes and is_plain
                 else None
             )
+            if uses and earlier:
+                uses = uses._replace(writes=[*uses.writes, *earlier.writes])
             if uses and all(map(_is_on_the_device, (*uses.reads, *uses.writes))):
                 self._foreign_nodes += len(nodes) - (self._undoable_nodes - undoable)
                 self.operators.append(self._of_foreign(uses, nodes, mark))
@@ -186,7 +191,10 @@ class OperatorLog(StorageLog):
         """Inductor writes a result over one that it no longer needs, and would so wait for all of
         that one's readers. Give a buffer that a call fills as a whole other memory instead."""
         storage = buffer.untyped_storage()
-        if storages.swap_memory is None or storage not in self._held or not storage.resizable():
+        if storage not in self._are_outputs:
+            self._buffers.add(storage)
+        is_own = storage in self._buffers or storages.number(storage) in self.made
+        if not (is_own and storage in self._held and storages.swap_memory):
             return
         users = [each for each in tensors_in(arguments) if each.untyped_storage() is storage]
         if len(users) == 1 and buffer.nbytes == storage.nbytes():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import os
 import sys
 import traceback
@@ -35,6 +36,7 @@ class Uses(NamedTuple):
 
 
 #: Gets a call's arguments, keywords and result. It returns None unless it knows all of the memory.
+#: It is also asked before the call, which may replace a tensor inside an argument that it writes.
 UsesOf = Callable[[Sequence[Any], Mapping[str, Any], Any], Uses | None]
 
 _ACTIVATIONS = "gelu", "relu", "silu"
@@ -95,7 +97,9 @@ def is_called_by_inductor() -> bool:
 def _of_inductor(args: Sequence[Any], kwargs: Mapping[str, Any], _: Any) -> Uses | None:
     if any(isinstance(each, Tensor) for each in kwargs.values()):
         return None
-    return _of_kernel(_ttir_of(args[0]), args[1:], is_written_by_hand=args[0].custom_kernel)
+    kernel = args[0]
+    may_scatter = any(name.startswith("out_ptr") for name in kernel.mutated_arg_names)
+    return _of_kernel(_ttir_of(kernel), args[1:], kernel.custom_kernel, may_scatter)
 
 
 def _defined_by_inductor(args: Sequence[Any]) -> Sequence[Tensor]:
@@ -130,29 +134,36 @@ def _ttir_in(folder: str) -> str:
 
 
 def _of_triton(args: Sequence[Any], kwargs: Mapping[str, Any], compiled: Any) -> Uses | None:
-    names = args[0].arg_names
-    given = {**dict(zip(names, args[1:], strict=False)), **kwargs}
-    text = getattr(compiled, "asm", {}).get("ttir", "")
-    return _of_kernel(text, list(map(given.get, names)), is_written_by_hand=True)
+    parameters = args[0].signature.parameters
+    given = {**dict(zip(parameters, args[1:], strict=False)), **kwargs}
+    values = [given.get(name, each.default) for name, each in parameters.items()]
+    return _of_kernel(getattr(compiled, "asm", {}).get("ttir", ""), values, True, True)
 
 
-def _of_kernel(text: str, values: Sequence[Any], is_written_by_hand: bool) -> Uses | None:
+def _of_kernel(
+    text: str, values: Sequence[Any], is_written_by_hand: bool, may_scatter: bool
+) -> Uses | None:
     tensors = [each for each in values if isinstance(each, Tensor)]
-    if (pointers := triton_ir.pointers_of(text)) is None:
+    if (pointers := triton_ir.pointers_of(text)) is None or len(pointers.are_read) != len(tensors):
         return None
-    if len(pointers.are_written) != len(tensors) or (is_written_by_hand and _may_leave(values)):
+    if is_written_by_hand and (pointers.has_indices or _has_a_distance(values, tensors)):
         return None
-    written = [each for each, is_so in zip(tensors, pointers.are_written, strict=True) if is_so]
-    return Uses(tensors, written, True, not pointers.has_atomics)
+    written = list(itertools.compress(tensors, pointers.are_written))
+    may_race = pointers.has_atomics or (may_scatter and pointers.has_indices)
+    return Uses(tensors, written, True, not may_race)
 
 
-def _may_leave(values: Sequence[Any]) -> bool:
-    """Say whether a kernel gets a number that could be the distance to another allocation."""
-    tensors = [each for each in values if isinstance(each, Tensor)]
+def _has_a_distance(values: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    """Say whether a kernel gets a number that is no position in any of its tensors, and so could
+    lead to another allocation."""
     sizes = (each.untyped_storage().nbytes() // each.element_size() for each in tensors)
     largest = max(sizes, default=0)
-    has_a_table = any(not t.is_floating_point() and t.element_size() >= 4 for t in tensors)
-    return has_a_table or any(type(each) is int and not -1 <= each <= largest for each in values)
+    for value in (getattr(each, "value", each) for each in values):  # A constexpr wraps one.
+        if isinstance(value, (tuple, list)) and _has_a_distance(value, tensors):
+            return True
+        if isinstance(value, int) and not -1 <= value <= largest:
+            return True
+    return False
 
 
 def _is_a_known_te() -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -26,10 +25,13 @@ def after(start: int) -> memoryview:
     return memoryview((ctypes.c_char * HIGHEST_ADDRESS).from_address(start)).cast("B")
 
 
-@functools.cache
-def _all_words() -> torch.Tensor:
-    """Its item i is the word at the address 8 * (i + 1)."""
-    return torch.frombuffer(after(WORD), dtype=torch.int64)
+_MEMORY = after(WORD)
+
+
+def _gather(indices: torch.Tensor, target: torch.Tensor) -> None:
+    """Index i is for the address 8 * (i + 1). No tensor over all memory may last, as a program that
+    lists its tensors would print it."""
+    torch.index_select(torch.frombuffer(_MEMORY, dtype=torch.int64), 0, indices, out=target)
 
 
 #: The addresses of some objects, and the positions of the words to watch in each.
@@ -44,12 +46,11 @@ class WordWatch:
         as long as the words of the earlier ones stay the same."""
         self._levels: list[tuple[torch.Tensor, torch.Tensor, bytearray, bytes]] = []
         with modes.untraced(), torch.inference_mode(False):
-            self._memory = _all_words()
             for fields in levels:
                 indices = torch.cat([_indices(*each) for each in fields])
                 now = bytearray(WORD * len(indices))
                 target = torch.frombuffer(now, dtype=torch.int64)
-                torch.index_select(self._memory, 0, indices, out=target)
+                _gather(indices, target)
                 self._levels.append((indices, target, now, bytes(now)))
 
     def holds(self) -> bool:
@@ -60,7 +61,7 @@ class WordWatch:
     def _holds(self) -> bool:
         with modes.without_torch_function():
             for indices, target, now, expected in self._levels:
-                torch.index_select(self._memory, 0, indices, out=target)
+                _gather(indices, target)
                 if now != expected:
                     return False
         return True

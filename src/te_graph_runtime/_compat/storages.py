@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,15 @@ number: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 def use_counter(storage: UntypedStorage) -> Callable[[], int]:
     """Return a function that counts the storage's users. The caller must keep it alive."""
     return functools.partial(_C._storage_Use_Count, storage._cdata)
+
+
+def reference_counter(held: list[UntypedStorage]) -> Callable[[], object]:
+    """Return a function that counts the users of these storages, in torch and in Python."""
+    counters = list(map(use_counter, held))
+    if len(counters) == 1:
+        (count,) = counters
+        return lambda: (count(), sys.getrefcount(held[0]))
+    return lambda: ([count() for count in counters], [*map(sys.getrefcount, held)])
 
 
 def _swap_in_place(offset: int, first: UntypedStorage, second: UntypedStorage) -> None:

@@ -36,7 +36,8 @@ class _Positions(NamedTuple):
     layout: range
     sizes: int
     meta: int
-    address: int
+    #: Those of the ``DataPtr``, whose deleter shows that the memory is to be copied on a write.
+    address: range
     grad: int
     #: Those of ``grad_fn`` and of the flag.
     needs_grad: Sequence[int]
@@ -69,7 +70,7 @@ def of_layouts(tensors: Sequence[Tensor], at: Any = None) -> Callable[[], bool]:
             *((alike, _words_of_a_layout(at, count)) for count, alike in impls.items()),
             ([each._cdata for each in owners[len(tensors) :]], [at.meta]),
         ],
-        [([word(t._cdata, at.layout[0]) for t in tensors], [at.address]), (metas, at.needs_grad)],
+        [([word(t._cdata, at.layout[0]) for t in tensors], at.address), (metas, at.needs_grad)],
     )
     vars(watch)["owners"] = owners
     return watch.holds
@@ -94,7 +95,10 @@ def of_references(
     impls, owners = [each._cdata for each in tensors], [each._cdata for each in leaves]
     metas = list(filter(None, (word(each, at.meta) for each in owners)))
     levels: list[list[Fields]] = [
-        [(list(map(id, tensors)), [_IN_PYTHON, at.impl]), (list(map(id, leaves)), [at.impl])],
+        [
+            (list(map(id, (*tensors, *memory))), [_IN_PYTHON]),
+            (list(map(id, (*tensors, *leaves))), [at.impl]),
+        ],
         [([*impls, *map(storages.number, memory)], [_IN_TORCH]), (owners, [at.meta])],
     ]
     return WordWatch(*levels, *[[(metas, [at.grad])]] * bool(metas)).holds
@@ -105,9 +109,9 @@ def _positions() -> _Positions | None:
     with modes.untraced(), torch.inference_mode(False), torch.enable_grad():
         try:
             found = _find_positions()
+            return found if WORD == 8 and all(_experiments(found)) else None
         except (ValueError, AttributeError, StopIteration):
             return None
-        return found if WORD == 8 and all(_experiments(found)) else None
 
 
 def _blank() -> Tensor:
@@ -129,8 +133,19 @@ def _find_positions() -> _Positions:
     flag = next(at for at, was in enumerate(without) if word(address, at) != was)
     position, of_grad = words(storage, 4).index(tensor.data_ptr()), without.index(grad._cdata)
     return _Positions(
-        impl, layout, before.index(3, layout.start), meta, position, of_grad, (of_grad + 1, flag)
+        impl,
+        layout,
+        before.index(3, layout.start),
+        meta,
+        range(position, position + 3),
+        of_grad,
+        (of_grad + 1, flag),
     )
+
+
+def _with_a_gradient(grad: Tensor) -> Tensor:
+    (leaf := _blank()).grad = grad
+    return leaf
 
 
 def _give_a_history(tensor: Tensor) -> None:
@@ -140,7 +155,7 @@ def _give_a_history(tensor: Tensor) -> None:
 def _experiments(at: _Positions) -> Iterator[bool]:
     """Yield for each kind of change whether a watch holds before it, and no longer after it."""
     of_a_layout: list[Callable[[Any], Any]] = [
-        *(Tensor.t_, Tensor.requires_grad_, _give_a_history),
+        *(Tensor.t_, Tensor.requires_grad_, _give_a_history, torch._lazy_clone),
         lambda tensor: tensor.untyped_storage().resize_(64),
         lambda tensor: tensor.as_strided_((2, 3), (3, 1)),
         lambda tensor: tensor.as_strided_((3, 3), (2, 1)),
@@ -157,12 +172,13 @@ def _experiments(at: _Positions) -> Iterator[bool]:
     of_a_gradient: list[Callable[[Any], Any]] = [
         lambda leaf: leaf.grad,
         lambda leaf: leaf.grad.detach(),
-        lambda leaf: (_blank().requires_grad_() * leaf.grad).grad_fn,
+        lambda leaf: _with_a_gradient(leaf.grad),
+        lambda leaf: leaf.grad.untyped_storage(),
         lambda leaf: setattr(leaf, "grad", None),
     ]
     for change in of_a_gradient:
-        leaf, grads = _blank(), [_blank()]
-        leaf.grad, memory = grads[0], [grads[0].untyped_storage()]
+        grads = [_blank()]
+        leaf, memory = _with_a_gradient(grads[0]), [grads[0].untyped_storage()]
         holds = of_references(grads, memory, [leaf], at)
         was_held, _ = holds(), change(leaf)
         yield was_held and not holds()

@@ -26,6 +26,8 @@ class Pointers(NamedTuple):
     are_read: tuple[bool, ...]
     are_written: tuple[bool, ...]
     has_atomics: bool
+    #: Whether it uses memory as integers that are wide enough to be positions.
+    has_indices: bool
 
 
 @functools.lru_cache(1024)
@@ -59,10 +61,11 @@ def pointers_of(text: str) -> Pointers | None:
         elif not (_HARMLESS.fullmatch(operation) or _only_computes(operation, rest)):
             return None
     has_atomics = not seen.isdisjoint(_ATOMIC)
-    if seen & {"scf.while", "cf.cond_br"} and (has_atomics or "isVolatile = true" in text):
+    may_poll = has_atomics or "isVolatile = true" in text or "cacheModifier" in text
+    if "scf.while" in seen or ("cf.cond_br" in seen and may_poll):
         return None
     are_read, are_written = (tuple(at in each for at in range(count)) for each in (read, written))
-    return Pointers(are_read, are_written, has_atomics)
+    return Pointers(are_read, are_written, has_atomics, bool(re.search(r"!tt.ptr<i(32|64)>", text)))
 
 
 def _only_computes(operation: str, rest: str) -> bool:

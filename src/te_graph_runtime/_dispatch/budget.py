@@ -123,6 +123,10 @@ class MemoryBudget:
     def used(self) -> int:
         return sum(pool.bytes for pool in self.pools)
 
+    @property
+    def spare(self) -> int:
+        return (self.limit or 0) - self.used
+
     def note_uses(self, now: int) -> None:
         for pool in self.pools:
             pool.note_use(now)

@@ -13,7 +13,7 @@ call goes through these stages, and all its calls are real ones::
 A kind whose graph stops matching starts again. One that cannot get a graph is *refused* for a
 number of calls that doubles each time, and runs eagerly or is left to the modules inside.
 
-Time is counted in calls, and cost in the time of one eager call. So a run makes the same choices
+Time is counted in calls, and cost in the time of one eager call. So it makes the same choices
 whenever it gets the same calls.
 """
 

@@ -46,6 +46,10 @@ class StepPool:
     def fits(self) -> bool:
         return self.budget.make_room(0, 0, self._pool)
 
+    def evict(self) -> None:
+        """Free the graphs of all its steps, so that the allocator can give it back."""
+        self._pool.evict()
+
     def remove(self, graph: StepGraph) -> None:
         del self._owners[graph]
         graph.destroy()

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from .._branches.brancher import Branching
-from .._branches.choice import BranchChoices
 from .._compat import cuda, modes, te, torch_private
 from .._core import references, threads
 from .._core.cast_cache import CastGuard, is_in_a_block
@@ -38,6 +37,7 @@ from .._tracing.python_trace import Refusal as TraceRefusal
 from ..errors import Cause, Mismatch, Tier
 from . import collection, memory_pressure, ranks
 from .audit import StepAuditor
+from .branch_choices import BranchChoices
 from .budget import NO_MEMORY, NO_ROOM
 from .learner import NEVER_TWICE, Kind, Learner, Stage, device_obstacle
 from .step_graphs import FINAL, StepGraphs, StepPool
@@ -96,7 +96,7 @@ class StepRunner:
         self._news_in_a_row = self._unsettled = 0
         self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._retirements: Counter[Hashable] = Counter()
-        self._choices = BranchChoices(branching.is_auto)
+        self._choices = BranchChoices(branching.is_auto, pool.budget)
         memory_pressure.register(self)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -369,7 +369,7 @@ class StepRunner:
             for pool in pools:
                 pool.retire()
             graphs.free(lambda _: failure is NO_MEMORY)
-            if not is_settled or self._choices.give_up(call.key, str(failure)):
+            if not is_settled or self._choices.give_up(call.key, failure):
                 return self._eager(Cause.WARMUP, call)
             if is_borrowed and failure is not NO_MEMORY:
                 kind.seen = _Seen.DEVIATION
@@ -382,11 +382,12 @@ class StepRunner:
         if not graphs.add(
             graph, StepAuditor(graph, self._function, self._audits) if is_audited else None
         ):
-            graphs.free(bool)  # The allocator gives a pool back only as a whole.
             if branching.is_on:
-                if not self._choices.give_up(call.key, str(NO_ROOM)):
+                graphs.pool.evict()
+                if not self._choices.give_up(call.key, NO_ROOM):
                     self._settings.branching = branching.none()
                 return self._eager(Cause.WARMUP, call)
+            graphs.free(bool)  # The allocator gives a pool back only as a whole.
             failure = NO_ROOM
         if failure := failure or graph.mismatch(call.tensors):
             graphs.free(lambda each: each is graph)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from .._branches.brancher import Brancher
-from .._branches.choice import BranchChoices
 from .._core import memory
 from .._core.call_key import CallKey
 from .._core.log import logger
@@ -21,6 +20,7 @@ from .._layers.findings import Findings
 from .._layers.forward import ForwardReplay
 from .._tracing.python_trace import Refusal
 from ..errors import Cause, Mismatch
+from .branch_choices import BranchChoices
 from .budget import NO_MEMORY, NO_ROOM, BudgetedPool, MemoryBudget
 from .call_capture import CallCapturer, needs_backward
 from .eager_cost import EagerCost
@@ -111,7 +111,7 @@ class UnitGraphs:
         #: With and without a backward: the size of the smallest call that has not fitted.
         self._too_large = {False: float("inf"), True: float("inf")}
         self._spared_by_freed = 0.0
-        self._choices = BranchChoices(capturer.chooses_branches)
+        self._choices = BranchChoices(capturer.chooses_branches, budget)
 
     def __iter__(self) -> Iterator[Variant]:
         return iter(self._variants[:])
@@ -149,10 +149,11 @@ class UnitGraphs:
         try:
             outcome = self._capture(call, cost)
         except Exception as error:
-            if not self._choices.give_up(call.key, f"it {diagnosis.summary(error)}"):
+            failure = Mismatch(Cause.UNCAPTURABLE, f"it {diagnosis.summary(error)}")
+            if not self._choices.give_up(call.key, failure):
                 raise
         else:
-            if isinstance(outcome, Variant) or not self._choices.give_up(call.key, str(outcome)):
+            if isinstance(outcome, Variant) or not self._choices.give_up(call.key, outcome):
                 return outcome
         self._too_large = too_large
         return self._capture(call, cost)

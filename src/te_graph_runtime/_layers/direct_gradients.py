@@ -31,7 +31,7 @@ class _Views:
     def __init__(self, packed: PackedGradients, chunks: Sequence[Tensor]) -> None:
         self._packed, self.chunks = packed, chunks
         self._storages = [chunk.untyped_storage() for chunk in chunks if memory.is_plain(chunk)]
-        self._counters = list(map(storages.use_counter, self._storages))
+        self._users = storages.reference_counter(self._storages)
         self._cut()
         self._idle: object = self._references()
         for storage in self._storages:
@@ -67,10 +67,10 @@ class _Views:
         """Say False after ``p.grad.data = ...``, ``p.grad.t_()`` and the like."""
         return self._are_in_place() and self._are_laid_out()
 
-    def _references(self) -> tuple[int, ...]:
+    def _references(self) -> object:
         in_python = sum(map(sys.getrefcount, self.grads))
         in_torch = sum(map(torch_private.use_count, self.grads))
-        return in_python, in_torch, *[count() for count in self._counters]
+        return in_python, in_torch, self._users()
 
 
 class _Home:

@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -104,16 +103,15 @@ class OutputLender:
         self.idle_users = None
 
     def _renew(self) -> None:
-        lent = list(self._static)
         self._aliases[:] = (lent_storages.over(buffer, buffer, self) for buffer in self._groups)
         with torch.inference_mode(False):
-            for alias, indices in zip(self._aliases, self._groups.values(), strict=True):
-                for index in indices:
-                    lent[index] = _moved_to(alias, lent[index])
-        self.lent, counters = tuple(lent), list(map(storages.use_counter, self._aliases))
-        self.users: Callable[[], object] = (
-            counters[0] if len(counters) == 1 else lambda: [count() for count in counters]
-        )
+            moved = {
+                index: _moved_to(alias, self._static[index])
+                for alias, indices in zip(self._aliases, self._groups.values(), strict=True)
+                for index in indices
+            }
+        self.lent = tuple(moved.get(index, each) for index, each in enumerate(self._static))
+        self.users = storages.reference_counter(self._aliases)
         self.idle_users = self.users()
 
     def _copies(self) -> tuple[Tensor, ...]:

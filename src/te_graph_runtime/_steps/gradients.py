@@ -87,8 +87,8 @@ class GradBuffers:
     def _move_out(self, positions: Sequence[int]) -> None:
         if positions and storages.swap_memory is not None:
             lent_storages.move_out([self._storages[at] for at in positions])
+        self._watches = {} if positions else self._watches
         for at in positions:
-            self._watches.clear()
             if storages.swap_memory is None:
                 local = dtensors.local_shard(self.aliases[at])
                 local.data = local.clone()
@@ -105,7 +105,8 @@ class GradBuffers:
     def _references(self) -> tuple[list[int], ...]:
         in_python = list(map(sys.getrefcount, self.aliases))
         in_torch = list(map(torch_private.use_count, self.aliases))
-        counts = in_python, in_torch, [count() for count in self._counters]
+        of_memory = [count() for count in self._counters], [*map(sys.getrefcount, self._storages)]
+        counts = in_python, in_torch, *of_memory
         return (*counts, list(map(sys.getrefcount, self._shards))) if self._shards else counts
 
     def _alias(self, position: int) -> Tensor:

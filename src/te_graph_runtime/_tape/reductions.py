@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -44,9 +45,9 @@ class _Forward:
     #: Those of its outputs, for as long as they are pending.
     refs: tuple[Ref, ...] = ()
 
-    def prepare(self, roots: Sequence[Tensor]) -> None:
+    def prepare(self) -> None:
         if self.reduces:
-            self.module.reducer.prepare_for_backward([*roots] * ddp.finds_unused(self.module))
+            _prepare(self.module, self.outputs)
 
 
 class Reductions:
@@ -87,13 +88,13 @@ class Reductions:
         if torch.is_grad_enabled():
             with contextlib.nullcontext() if self._gate.callers else self._gate.inside:
                 outputs = list(trees.all_tensors(result))
-                self._forwards.append(call := _Forward(module, reduces, ()))
-                call.outputs = outputs if reduces and ddp.finds_unused(module) else ()
+                kept = outputs if reduces and ddp.finds_unused(module) else ()
+                self._forwards.append(call := _Forward(module, reduces, kept))
                 if pending.entry.depth:
                     call.refs = tuple(filter(None, map(pending.refs.get, map(id, outputs))))
                     pending.around_the_launch.append(functools.partial(self._preparing, call))
                 else:
-                    call.prepare(call.outputs)
+                    call.prepare()
         return result
 
     def reached_by(self, roots: Sequence[Any]) -> list[nn.Module]:
@@ -135,7 +136,7 @@ class Reductions:
                 if not nodes.isdisjoint(autograd_graph.nodes_behind(roots)):
                     reached.add(call.module)
         for module in reached:
-            _Forward(module, True, ()).prepare(roots)
+            _prepare(module, roots)
         for module in self._others:
             self._misses.setdefault(module, 1)
         self._forwards = [f for f in self._forwards if f.outputs and f.module not in reached]
@@ -155,15 +156,19 @@ class Reductions:
     def _preparing(self, call: _Forward) -> Iterator[None]:
         call.refs = ()
         yield
-        call.prepare(call.outputs)
+        call.prepare()
 
 
 def backward(held: Held, *args: Any, **kwargs: Any) -> None:
     token: Any = held.token
     function, reducing = token[:2]
-    for module, reduces in zip(held.objects, reducing, strict=True):
-        _Forward(module, reduces, ()).prepare(autograd_calls.roots_of(args))
+    for module in itertools.compress(held.objects, reducing):
+        _prepare(module, autograd_calls.roots_of(args))
     function(*args, **kwargs)
+
+
+def _prepare(module: Any, roots: Sequence[Tensor]) -> None:
+    module.reducer.prepare_for_backward([*roots] * ddp.finds_unused(module))
 
 
 def _cloned(value: Any) -> Any:

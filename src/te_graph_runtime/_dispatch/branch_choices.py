@@ -14,19 +14,26 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from .._branches import brancher
+from .._branches.brancher import NO_DRIVER, NO_GAIN, TO_COME, Brancher, Outcome
 from .._compat import cuda
-from . import brancher
-from .brancher import NO_GAIN, TO_COME, Brancher, Outcome
+from ..errors import Cause, Mismatch
+from .budget import MemoryBudget
+from .learner import forget_the_oldest
 
 #: A step's first kind of call is timed after `SOON` replays, which is past its first audit. A run
 #: may have many other graphs, so each is to have lost about as much time as its captures take.
 SOON, RIPE = 6, 512
-LAPS = 9
+#: Half of them is a multiple of the usual numbers of microbatches.
+LAPS = 24
 #: Branches are not tried while the GPU spends less than this part of a lap on the call.
 LEAST_SHARE = 0.3
 #: For this many calls after one of a kind that is being timed, each call notes when it starts.
 WATCHED_CALLS = 64
-REMEMBERED_KINDS = 512
+#: They are tried only if the budget has this much to spare.
+ROOM = 2 * brancher.HELD_BYTES
+_MOSTLY_OTHER_WORK = Outcome(reason="other work takes most of its step")
+_NO_ROOM = Outcome(reason="memory is too tight for them")
 
 
 class Graph(Protocol):
@@ -59,8 +66,8 @@ class _Choice:
 class BranchChoices:
     """Those of one step or module."""
 
-    def __init__(self, is_auto: bool) -> None:
-        self.is_on = is_auto and cuda.can_rewire_graphs()
+    def __init__(self, is_auto: bool, budget: MemoryBudget) -> None:
+        self.is_on, self._budget, self._is_short_of_memory = is_auto, budget, False
         #: The keys whose graphs are to be captured again.
         self.outdated: set[Hashable] = set()
         self._choices: dict[Hashable, _Choice] = {}
@@ -76,6 +83,8 @@ class BranchChoices:
         if self.is_on:
             replays = SOON if is_the_first_of_a_step else RIPE
             choice = self._choices.setdefault(graph.key, _Choice(replays, replays))
+            if not cuda.can_rewire_graphs():
+                choice.outcome, choice.is_final = Outcome(reason=NO_DRIVER), True
             self.outdated.discard(graph.key)
             choice.laps, self._start, self._lap = [], None, None
             self._device = graph.branchers[0].device
@@ -83,14 +92,18 @@ class BranchChoices:
                 choice.replays_left = SOON
             else:
                 _show(graph, choice.outcome)
-            if len(self._choices) > REMEMBERED_KINDS:
-                del self._choices[next(iter(self._choices))]
+            forget_the_oldest(self._choices)
 
-    def give_up(self, key: Hashable, reason: str) -> bool:
+    def give_up(self, key: Hashable, failure: Mismatch) -> bool:
         """A capture has failed. Say whether it was one with branches, so that another may work."""
         if not self.is_on or self.rules_out(key):
             return False
-        self._choices[key] = _Choice(0, 0, Outcome(reason=reason), is_final=True)
+        if failure.cause is Cause.MEMORY:  # That has cost other kinds their graphs too.
+            self._is_short_of_memory = True
+            for other in [other for other in self._choices if not self.rules_out(other)]:
+                self._choices[other] = _Choice(0, 0, _NO_ROOM, is_final=True)
+        else:
+            self._choices[key] = _Choice(0, 0, Outcome(reason=str(failure)), is_final=True)
         return True
 
     def before_a_call(self) -> None:
@@ -117,9 +130,9 @@ class BranchChoices:
                 choice.laps.append(self._lap)
             return
         laps, choice.laps = [each for each in choice.laps if len(each) == 3], []
-        if laps:
+        if len(laps) > LAPS // 2:
             call, lap = (
-                statistics.median(cuda.seconds_between(each[0], each[end]) for each in laps)
+                _usual([cuda.seconds_between(each[0], each[end]) for each in laps])
                 for end in (1, 2)
             )
             self._calls_to_watch, self._start = 0, None
@@ -131,12 +144,13 @@ class BranchChoices:
     def _consider(self, choice: _Choice, graph: Graph, call: float, lap: float) -> None:
         # A module's call leaves out its backward, which takes about twice as long.
         passes = 3 if graph.has_a_backward else 1
-        if passes * call > LEAST_SHARE * lap:
+        has_room = not self._is_short_of_memory and self._budget.spare >= ROOM
+        if has_room and passes * call > LEAST_SHARE * lap:
             choice.wants_branches, choice.plain_seconds = True, lap
             self.outdated.add(graph.key)
         else:
             choice.replays_left = choice.interval = 4 * choice.interval
-            choice.outcome = Outcome(reason="other work takes most of its step")
+            choice.outcome = _MOSTLY_OTHER_WORK if has_room else _NO_ROOM
             _show(graph, choice.outcome)
 
     def _decide(self, choice: _Choice, graph: Graph, lap: float) -> None:
@@ -149,6 +163,13 @@ class BranchChoices:
             choice.outcome = replace(best, branches=1, reason=best.reason or NO_GAIN, gain=1.0)
             choice.wants_branches = False
             self.outdated.add(graph.key)
+
+
+def _usual(seconds: Sequence[float]) -> float:
+    """Return a mean that leaves out chance delays, and not the long laps that keep coming, such as
+    those with an optimizer's step. Only what both halves show counts."""
+    middle = len(seconds) // 2
+    return statistics.fmean([*map(min, sorted(seconds[:middle]), sorted(seconds[middle:]))][:-1])
 
 
 def _show(graph: Graph, outcome: Outcome) -> None:
