@@ -39,6 +39,30 @@ def no_time(start, end):
     return 0.0
 
 
+def trying_branches(patch):
+    """Have each graph soon captured again with branches, and then once more without. Return a list
+    that tells for each capture whether it was to get them."""
+    from te_graph_runtime._branches import brancher
+    from te_graph_runtime._compat import cuda
+    from te_graph_runtime._dispatch import branch_choices
+
+    captures, own, has_a_gpu = [], brancher.Brancher.__init__, torch.cuda.is_available()
+
+    def begin(made, graph, branching, is_compiled):
+        captures.append(branching.is_on)
+        own(made, graph, branching if has_a_gpu else branching.none(), is_compiled)
+
+    patch.setattr(brancher.Brancher, "__init__", begin)
+    patch.setattr(brancher, "AUTO_LAUNCH", 1)
+    patch.setattr(cuda, "can_rewire_graphs", lambda: True)
+    patch.setattr(cuda, "timestamp", lambda _: 0)
+    patch.setattr(cuda, "seconds_between", lambda *_: 1.0)
+    patch.setattr(branch_choices, "_usual", max)
+    for name in ("SOON", "RIPE", "LAPS"):
+        patch.setattr(branch_choices, name, 1)
+    return captures
+
+
 def install():
     from te_graph_runtime._compat import cuda
     from te_graph_runtime._tracing import known_code

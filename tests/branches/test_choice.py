@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from te_graph_runtime import describe, graph_model, graph_step
+from te_graph_runtime import FallbackWarning, describe, graph_model, graph_step
 from te_graph_runtime._branches import brancher
 from te_graph_runtime._compat import cuda
 from te_graph_runtime._dispatch import branch_choices as choice
@@ -144,6 +144,18 @@ def test_a_tight_budget_costs_no_graph(entry, budget, tries, clock, monkeypatch)
     assert sum(clock.captures) == tries * (1 + (entry is graph_model))
     rows, words = described(handle)
     assert handle.stats.replays > 190 and len(rows) >= 3 and "too tight" in words
+
+
+def test_a_new_capture_does_not_hide_a_change_from_the_audit(clock, monkeypatch):
+    monkeypatch.setattr(choice, "LAPS", 4)  # So that it comes between two audits.
+    scale, model = [1.0], Towers()
+    read = launches.unseen(lambda: scale[0])
+    step = graph_step(lambda x: (model(x) * read()).detach())
+    losses(step, 10)
+    scale[0] = 2.0
+    with pytest.warns(FallbackWarning, match="may have been wrong"):
+        losses(step, 20)
+    assert clock.captures[:2] == [False, True]
 
 
 def test_a_further_shape_waits_longer(clock, monkeypatch):

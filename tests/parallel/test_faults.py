@@ -15,6 +15,7 @@ from te_graph_runtime._dispatch.step_graphs import StepPool
 from te_graph_runtime._steps.capture import StepCapture
 from te_graph_runtime._steps.survey import StepSurvey
 from te_graph_runtime.errors import Cause, Mismatch
+from tests import launches
 from tests.parallel.programs import AFTER, MODELS, QUIET, training
 from tests.ranks import on_ranks
 from tests.steps import same
@@ -131,6 +132,9 @@ def with_each_event(model):
         if step and index == 0:
             stack.enter_context(step.disabled())
 
+    captures = []
+    survives(model, lambda patch: captures.append(launches.trying_branches(patch)))
+    assert all(map(any, captures)), captures
     usual = survives(model, branches=4)
     with contextlib.ExitStack() as stack:
         for event in (change_an_attribute, give_back, reset, disable):

@@ -396,6 +396,12 @@ def test_a_run_replays_once_the_gpu_no_longer_bounds_it(tmp_path, monkeypatch):
     assert handle.stats.eager["no_gain"] == 5 and handle.tier == WHOLE
 
 
+def test_a_run_goes_on_while_its_graphs_try_branches(tmp_path, monkeypatch):
+    captures = launches.trying_branches(monkeypatch)
+    compared(lambda: trainer_for(tmp_path, max_steps=30), least=16)
+    assert True in captures and not captures[-1]
+
+
 def test_the_update_gets_no_graph_while_no_step_replays(tmp_path):
     def make():
         lengths = itertools.count(4)

@@ -32,7 +32,7 @@ class Auditor:
 
     def __init__(self, first: int, goes_on: bool, operators: Sequence[Operator] = ()) -> None:
         self._calls, self._due, self._goes_on = 0, first, goes_on
-        self._operators, self._audits = operators, 0
+        self.operators, self._audits = operators, 0
 
     def is_due(self) -> bool:
         """Count a call that could replay, and say whether it is one to audit."""
@@ -51,8 +51,8 @@ class Auditor:
         return next_audit(call)
 
     def _difference(self, operators: Sequence[Operator], fixed: set[int]) -> str | None:
-        self._operators = self._operators or operators
-        return first_difference(self._operators, operators, fixed)
+        self.operators = self.operators or operators
+        return first_difference(self.operators, operators, fixed)
 
 
 def finding(words: str | None) -> Mismatch | None:
@@ -118,8 +118,16 @@ class LayerAuditor(Auditor):
 class StepAuditor(Auditor):
     """Audits half as often, since an audited step is an eager one."""
 
-    def __init__(self, graph: StepGraph, function: Callable[..., Any], goes_on: bool) -> None:
-        super().__init__(graph.first_audit, goes_on)
+    def __init__(
+        self,
+        graph: StepGraph,
+        function: Callable[..., Any],
+        goes_on: bool,
+        operators: Sequence[Operator],
+    ) -> None:
+        """`operators` are those of the graph that this one replaces, so that a change which no
+        guard has seen is reported all the same."""
+        super().__init__(graph.first_audit, goes_on, operators)
         self._graph, self._function = graph, function
 
     def _after(self, call: int) -> int:

@@ -33,6 +33,7 @@ from .._steps.optimizers import CaptureAgain, OptimizerWatch
 from .._steps.replay import StepGraph
 from .._steps.survey import StepSurvey
 from .._steps.wrappers import unrest_of
+from .._tracing.operator_trace import Operator
 from .._tracing.python_trace import Refusal as TraceRefusal
 from ..errors import Cause, Mismatch, Tier
 from . import collection, memory_pressure, ranks
@@ -121,8 +122,12 @@ class StepRunner:
             if type(found) is not StepGraph:
                 result = self._learn(call, found)  # type: ignore[arg-type]
             elif self._choices.outdated and call.key in self._choices.outdated:
-                survey, found = found.survey, None
-                result = self._capture_again(call, survey)
+                details = (
+                    found.survey,
+                    getattr(self.graphs.by_key[call.key][found], "operators", ()),
+                )
+                found = None  # Its memory is to go first.
+                result = self._capture_again(call, *details)
             else:
                 result = self._serve(found, call)
         finally:
@@ -224,13 +229,15 @@ class StepRunner:
         self._choices.after_a_replay(graph)
         return result
 
-    def _capture_again(self, call: StepCall, survey: StepSurvey) -> Any:
+    def _capture_again(
+        self, call: StepCall, survey: StepSurvey, audited: Sequence[Operator]
+    ) -> Any:
         """Its graph is to get branches, or to lose them."""
         self.latest = None
         self._choices.outdated.discard(call.key)
         self.graphs.free(lambda each: each.key == call.key)
         self.graphs.pool.expect_other_gradients()
-        return self._capture(Kind(call.key, self.learner.calls), call, survey)
+        return self._capture(Kind(call.key, self.learner.calls), call, survey, audited)
 
     def _without_graphs(self, call: StepCall) -> Any:
         memory_pressure.give_back()
@@ -344,7 +351,9 @@ class StepRunner:
         survey = StepSurvey(self._function, self._watches, self._wrappers)
         return self._run_eagerly(call, survey.trace), survey
 
-    def _capture(self, kind: Kind, call: StepCall, survey: StepSurvey) -> Any:
+    def _capture(
+        self, kind: Kind, call: StepCall, survey: StepSurvey, audited: Sequence[Operator] = ()
+    ) -> Any:
         start, graphs, is_borrowed = time.perf_counter(), self.graphs, survey.key != call.key
         if reasons := list(self._of_optimizers(survey)):
             self._give_up(kind, call, reasons, survey)
@@ -379,9 +388,8 @@ class StepRunner:
         self.learner.charge(kind, is_borrowed)
         self._choices.note_capture(graph, not (is_borrowed or graphs.budget.expects_many_shapes))
         is_audited = self._audits or graph.first_audit == 1
-        if not graphs.add(
-            graph, StepAuditor(graph, self._function, self._audits) if is_audited else None
-        ):
+        auditor = StepAuditor(graph, self._function, self._audits, audited) if is_audited else None
+        if not graphs.add(graph, auditor):
             if branching.is_on:
                 graphs.pool.evict()
                 if not self._choices.give_up(call.key, NO_ROOM):
