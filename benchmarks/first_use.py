@@ -6,11 +6,13 @@ from statistics import median
 
 import models
 import timing
-from te_graph_runtime import graph_layers, graph_model
+from te_graph_runtime import describe, graph_layers, graph_model
 
 MODELS = ["small", "bert", "lora", "vit", "large"]
 #: The most time that a step may take: of the model graphed by hand, and for *large* of eager.
 STEP_TARGET, LARGE_TARGET = 1.2, 1.05
+#: By then it has chosen whether to have branches, and the audits have become rare.
+SETTLED = 640
 
 
 def compare_steps(name):
@@ -22,13 +24,14 @@ def compare_steps(name):
             who: functools.partial(models.training_step(task), *task.batch)
             for who, task in zip(("eager", "unit", "ours"), tasks, strict=True)
         }
-        timing.seconds(steps["ours"], 70)  # The audits of a new graph come close together.
+        timing.seconds(steps["ours"], SETTLED)
         times = timing.rounds(steps)
         reference, target = ("eager", LARGE_TARGET) if name == "large" else ("unit", STEP_TARGET)
         ratio = timing.ratio(times["ours"], times[reference])
         figures = ", ".join(f"{who} {1e3 * median(each):.2f} ms" for who, each in times.items())
         verdict = "" if ratio <= target else f"  MISSED {target}x"
         print(f"{name}: {figures}; {ratio:.2f}x {reference}{verdict}; {handle.stats}", flush=True)
+        describe(handle)
 
 
 def main():

@@ -136,9 +136,8 @@ def measure(title, names, rounds):
             timing.seconds(build("by hand" if name == "te" else name, "ppo")[0], 5)
         before = timing.reserved_mib()
         calls[name], steps[name] = build(name, title)
-        losses[name] = [calls[name]() for _ in range(SETTLED if name in (*OURS, "eager") else 3)][
-            -1
-        ]
+        for _ in range(SETTLED if name in (*OURS, "eager") else 3):
+            losses[name] = calls[name]()
         timing.reserved_mib()
         timing.seconds(calls[name], 2)
         memory[name] = timing.peak_mib() - before

@@ -146,15 +146,14 @@ def test_a_tight_budget_costs_no_graph(entry, budget, tries, clock, monkeypatch)
     assert handle.stats.replays > 190 and len(rows) >= 3 and "too tight" in words
 
 
-def test_a_new_capture_does_not_hide_a_change_from_the_audit(clock, monkeypatch):
-    monkeypatch.setattr(choice, "LAPS", 4)  # So that it comes between two audits.
+def test_a_new_capture_does_not_hide_a_change_from_the_audit(clock):
     scale, model = [1.0], Towers()
     read = launches.unseen(lambda: scale[0])
     step = graph_step(lambda x: (model(x) * read()).detach())
-    losses(step, 10)
+    losses(step, 14)
     scale[0] = 2.0
-    with pytest.warns(FallbackWarning, match="may have been wrong"):
-        losses(step, 20)
+    with pytest.warns(FallbackWarning, match="has 1.0 for `mul`.*may have been wrong"):
+        losses(step, 30)
     assert clock.captures[:2] == [False, True]
 
 

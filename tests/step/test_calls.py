@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from te_graph_runtime import FallbackWarning, describe, graph_layers, graph_model, graph_step
 from tests.steps import WHOLE, compared, losses, mlp, plain_step, same, state_of
-from tests.support import DEVICE, WIDTH, grads, python, randn
+from tests.support import DEVICE, ROOT, WIDTH, grads, python, randn
 from tests.training import Net
 
 
@@ -310,3 +310,21 @@ def test_memory_is_flat():
             step(randn())
         allocated.append((torch.cuda.memory_allocated(), step.memory_bytes))
     assert allocated[-1] <= allocated[0] and step.stats.share_replayed > 0.99
+
+
+@pytest.mark.slow
+def test_a_step_may_make_a_module_though_compiled_code_ran_before_the_import():
+    code = """
+import torch
+torch.compile(torch.neg, backend="eager")(torch.ones(()))
+from tests import cpu_graphs
+if not torch.cuda.is_available():
+    cpu_graphs.install()
+from te_graph_runtime import graph_step
+from tests.support import randn
+step = graph_step(lambda x: torch.nn.CrossEntropyLoss()(x, x))
+[step(randn()) for _ in range(4)]
+print(step)
+"""
+    report = python("-c", code, path=[ROOT]).stdout
+    assert "2 of 4 calls replayed" in report and "Live" not in report, report

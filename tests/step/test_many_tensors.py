@@ -42,7 +42,7 @@ CHANGES = {
 
 def training(wrap):
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(tensor_watches.MANY // 2)))
-    optimizer = optim.Adam(model.to(DEVICE).parameters(), 0.01, foreach=True)
+    optimizer = optim.Adam(model.to(DEVICE).parameters(), 0.01, foreach=False)
     return model, optimizer, wrap(plain_step(model, optimizer))
 
 

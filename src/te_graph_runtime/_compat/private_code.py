@@ -53,8 +53,9 @@ SETUP = _in_torch("nn.modules.lazy")
 
 #: The methods of ``nn.Module`` whose work a trace knows.
 MODULE_CALL = nn.Module.__call__.__code__
-MODULE_MAKERS = nn.Module.__init__.__code__, nn.Module.__setstate__.__code__
 MODULE_STORE = nn.Module.__setattr__.__code__
+#: These go by name, since torch.compile wraps them as soon as it has run.
+MODULE_MAKERS = "__init__", "__setstate__"
 
 
 def _with_inner(code: CodeType) -> set[CodeType]:

@@ -21,8 +21,8 @@ from ..errors import Cause, Mismatch
 from .budget import MemoryBudget
 from .learner import forget_the_oldest
 
-#: A step's first kind of call is timed after `SOON` replays, which is past its first audit. A run
-#: may have many other graphs, so each is to have lost about as much time as its captures take.
+#: A step's first kind of call is timed after `SOON` replays. A run may have many other graphs, so
+#: each is to have lost about as much time as its captures take.
 SOON, RIPE = 6, 512
 #: Half of them is a multiple of the usual numbers of microbatches.
 LAPS = 24

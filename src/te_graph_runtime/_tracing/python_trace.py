@@ -374,7 +374,7 @@ class PythonTrace:
             ):
                 self._frame = frame.f_back
                 self.accesses.walk(source, code.co_name)
-        elif any(code is each for each in private_code.MODULE_MAKERS):
+        elif code.co_name in private_code.MODULE_MAKERS:
             self._own.add(id(frame.f_locals["self"]))
             self.accesses.effects += 1
 
