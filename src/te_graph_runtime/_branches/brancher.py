@@ -25,9 +25,7 @@ from .trial import TIMED_LAUNCHES, Trial
 #: With ``"auto"``: the numbers of branches that are tried, the part of the time that they must
 #: save, and the launch at which they are tried, so that a rare graph does not pay for a trial.
 AUTO_STREAMS, LEAST_GAIN, AUTO_LAUNCH = (2, 4, 8), 0.005, 16
-#: The allocator would give a tensor's memory to the very next one, which would then have to wait
-#: for all its readers. So a capture holds on to the memory that was used last: this many bytes in
-#: one pool, and in all pools of a handle.
+#: The bytes of `HeldMemory` in one pool, and in all pools of a handle.
 HELD_BYTES, ALL_HELD_BYTES = 96 << 20, 256 << 20
 NO_GAIN = "branches do not make it faster"
 NO_DRIVER = "they need a driver for CUDA 12.4 or newer"
@@ -140,7 +138,7 @@ class Brancher:
                 with self._log, diverting_foreign_launches(self._log.run_foreign):
                     yield self._log
             finally:
-                self._log.let_go()
+                self._log.held.let_go()
         if not allocations.allocated:
             self.decline("the allocator's history is limited to too few entries")
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
-from collections.abc import Callable, MutableMapping, MutableSet, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +18,7 @@ from .._core.patching import patched
 from .._tracing import known_operators
 from .._tracing.memory_trace import tensors_in
 from .._tracing.storage_log import StorageLog
+from .held_memory import HeldMemory
 from .spans import Span
 from .splitting import run_in_parts
 
@@ -67,16 +67,10 @@ class OperatorLog(StorageLog):
     def __init__(self, mark: Callable[[], int], held_bytes: int) -> None:
         """The memory that was used last stays allocated, up to `held_bytes`."""
         super().__init__()
-        self._mark, self._most_held = mark, held_bytes
+        self._mark, self.held, self._foreign_nodes = mark, HeldMemory(held_bytes), 0
         self.operators: list[LoggedOperator] = []
         #: Whether the operators' writes are all that a launch changes. It is set at the end.
         self.is_complete = False
-        self._held: dict[UntypedStorage, int] = {}
-        self._held_bytes = self._foreign_nodes = 0
-        #: Compiled code allocates past the dispatcher, and first uses such memory as an output.
-        self._are_outputs: MutableMapping[UntypedStorage, bool] = weakref.WeakKeyDictionary()
-        #: Those that Inductor has filled first, and so has allocated.
-        self._buffers: MutableSet[UntypedStorage] = weakref.WeakSet()
         self._has_compiled_code = modes.has_compiled_code()
         #: While a foreign launch runs: whether it has called only torch's known operators.
         self._is_plain_inside: bool | None = None
@@ -86,11 +80,6 @@ class OperatorLog(StorageLog):
         if error[0] is None and not self.has_collectives:
             self.is_complete = self._count_nodes() == self._undoable_nodes + self._foreign_nodes
 
-    def let_go(self) -> None:
-        """Give the allocator back the memory that only this log holds."""
-        self._held.clear()
-        self._held_bytes = 0
-
     def run_foreign(self, launcher: Launcher, launch: functools.partial[Any]) -> Any:
         """Inside an operator or on another thread, this log is not among the modes."""
         if self._is_plain_inside is not None or not modes.is_active(self):
@@ -98,7 +87,6 @@ class OperatorLog(StorageLog):
         with modes.untraced():
             for buffer in launcher.buffers_of(launch.args):
                 self._move(buffer, launch.args)
-            earlier = launcher.uses_of(launch.args, launch.keywords, None)
         mark, first, undoable = self._mark(), self._count_nodes(), self._undoable_nodes
         self._is_plain_inside = True
         try:
@@ -107,14 +95,13 @@ class OperatorLog(StorageLog):
             is_plain, self._is_plain_inside = self._is_plain_inside, None
         nodes = range(first, self._count_nodes())
         with modes.untraced():
-            uses = (
-                launcher.uses_of(launch.args, launch.keywords, result)
-                if nodes and is_plain
-                else None
-            )
-            if uses and earlier:
-                uses = uses._replace(writes=[*uses.writes, *earlier.writes])
-            if uses and all(map(_is_on_the_device, (*uses.reads, *uses.writes))):
+            uses = launcher.uses_of(launch.args, launch.keywords, result)
+            if (
+                nodes
+                and is_plain
+                and uses
+                and all(map(_is_on_the_device, (*uses.reads, *uses.writes)))
+            ):
                 self._foreign_nodes += len(nodes) - (self._undoable_nodes - undoable)
                 self.operators.append(self._of_foreign(uses, nodes, mark))
         self._mark()
@@ -127,12 +114,7 @@ class OperatorLog(StorageLog):
         for tensors, is_written in ((uses.writes, True), (uses.reads, False)):
             for tensor in tensors:
                 storage = tensor.untyped_storage()
-                is_whole = (
-                    memory.span_of(tensor)[1] - storage.data_ptr()
-                    == storage.nbytes()
-                    == tensor.nbytes
-                )
-                if uses.has_whole_storages and not is_whole:
+                if uses.has_whole_storages and not _fills_its_storage(tensor):
                     tensor = memory.bytes_of(storage)
                 self._note(logged, tensor, storage, is_written, is_written)
         return logged
@@ -150,13 +132,13 @@ class OperatorLog(StorageLog):
             self._move(kwargs["out"], (*args, *kwargs.values()))
         mark = self._mark()
         is_simple = is_a_product or torch.Tag.pointwise in getattr(func, "tags", ())
-        freed = None if is_simple or not self._most_held else cuda.frees()
+        freed = None if is_simple else cuda.frees()
         result, nodes = self._captured(func, args, kwargs)
         temporary = 0 if freed is None or not nodes else _only_free_since(freed)
         if temporary or self._has_compiled_code:  # What is allocated next is not this operator's.
             self._mark()
-        if 0 < temporary <= self._most_held // 4:  # The allocator gives out the same block again.
-            self._hold(UntypedStorage(temporary, device=cuda.TYPE))
+        if temporary:
+            self.held.take_temporary(temporary)
         are_plain = all(map(memory.is_plain, tensors_in((*args, *kwargs.values(), result))))
         is_understood = are_plain and known_operators.is_known(func)
         logged = LoggedOperator(nodes, mark, is_understood, known_operators.is_deterministic(func))
@@ -184,30 +166,15 @@ class OperatorLog(StorageLog):
                 logged.writes[memory.span_of(tensor)] = tensor.dtype
             else:
                 logged.reads.append(memory.span_of(tensor))
-            if self._are_outputs.setdefault(storage, is_an_output):
-                self._hold(storage)
+            self.held.note_use(storage, is_an_output)
 
     def _move(self, buffer: Tensor, arguments: Sequence[Any]) -> None:
-        """Inductor writes a result over one that it no longer needs, and would so wait for all of
-        that one's readers. Give a buffer that a call fills as a whole other memory instead."""
-        storage = buffer.untyped_storage()
-        if storage not in self._are_outputs:
-            self._buffers.add(storage)
-        is_own = storage in self._buffers or storages.number(storage) in self.made
-        if not (is_own and storage in self._held and storages.swap_memory):
-            return
-        users = [each for each in tensors_in(arguments) if each.untyped_storage() is storage]
-        if len(users) == 1 and buffer.nbytes == storage.nbytes():
-            other = UntypedStorage(storage.nbytes(), device=storage.device)
-            storages.swap_memory(storage, other)
-            self._hold(other)
+        self.held.move(buffer, arguments, storages.number(buffer.untyped_storage()) in self.made)
 
-    def _hold(self, storage: UntypedStorage) -> None:
-        if (size := storage.nbytes()) <= self._most_held // 4:
-            self._held_bytes += size - self._held.pop(storage, 0)
-            self._held[storage] = size
-            while self._held_bytes > self._most_held:
-                self._held_bytes -= self._held.pop(next(iter(self._held)))
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    start, end = memory.span_of(tensor)
+    return end - start == tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _only_free_since(earlier: tuple[int, int]) -> int:

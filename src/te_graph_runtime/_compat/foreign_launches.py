@@ -1,6 +1,6 @@
 """The launches that bypass torch's dispatcher, from Inductor, Triton and TE, and their memory.
 
-Checked on torch 2.9 to 2.16 with their releases of Triton, and on TE 2.16 to 2.21.
+Checked against the sources of torch 2.8 to 2.16, and run on torch 2.11 with TE 2.16 and 2.21.
 """
 
 from __future__ import annotations
@@ -36,7 +36,6 @@ class Uses(NamedTuple):
 
 
 #: Gets a call's arguments, keywords and result. It returns None unless it knows all of the memory.
-#: It is also asked before the call, which may replace a tensor inside an argument that it writes.
 UsesOf = Callable[[Sequence[Any], Mapping[str, Any], Any], Uses | None]
 
 _ACTIVATIONS = "gelu", "relu", "silu"
@@ -56,6 +55,11 @@ TE_FUNCTIONS: dict[str, Sequence[int]] = {
     **dict.fromkeys(("fused_attn_fwd", "fused_attn_bwd"), range(64)),
     "fused_amax_and_scale_update_after_reduction": (),
 }
+#: The homes of the quantized tensors and quantizers that it checks: FP8 with one scale a tensor.
+_TE_FORMATS = [
+    f"transformer_engine.pytorch.tensor.{name}"
+    for name in ("float8_tensor", "storage.float8_tensor_storage")
+]
 _LOOPS = "POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION"
 _AROUND_A_MODE = f"{PACKAGE}.", "torch._dynamo.", "torch._compile"
 _OLDEST_TE, _WORKSPACE = "2.16", 12
@@ -190,7 +194,7 @@ def _gather(value: Any, found: list[Tensor], written: list[Tensor]) -> bool:
         return all(_gather(each, found, written) for each in value)
     elif isinstance(value, _VALUES) or hasattr(kind, "__members__"):
         return True
-    elif kind.__module__.startswith("transformer_engine.pytorch.tensor."):
+    elif kind.__module__ in _TE_FORMATS:
         inner = [each for each in vars(value).values() if isinstance(each, Tensor)]
         return _gather(inner, written if hasattr(kind, "update_quantized") else found, written)
     else:

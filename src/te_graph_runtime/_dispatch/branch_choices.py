@@ -1,10 +1,10 @@
 """Under ``"auto"``, choose between a capture with branches and one without, by the real step.
 
 A capture for branches splits operators and holds memory, so even as a chain it is slower than a
-plain one. And a graph with branches takes the host longer to launch, which is all that counts in a
-loop that the host bounds. So each kind of call gets a plain capture first. Once it has come often,
-its *laps* are timed: from the start of one call to the start of the next, on the GPU's clock. Then
-it is captured with branches and timed again, and goes back to a plain capture unless that has won.
+plain one. And a loop that the host bounds gains nothing from them. So each kind of call gets a
+plain capture first. Once it has come often, its *laps* are timed: from the start of one call to the
+start of the next, on the GPU's clock. Then it is captured with branches and timed again, and goes
+back to a plain capture unless that has won.
 """
 
 from __future__ import annotations

@@ -149,7 +149,9 @@ def _graphed(pattern: str, group: Sequence[Unit]) -> Iterator[str]:
         graphs = sum(len(unit.replays) for unit in units)
         held = sum(pool.bytes for unit in units for pool in unit.graphs.pools)
         share = sum((unit.stats for unit in units), Stats()).share_replayed
-        yield f"  {_label(pattern, units)}: {graphs} kind(s), {share:.0%} replayed, {_size(held)}"
+        words = f"{share:.0%} replayed"  # A live unit's graphs are its tape's.
+        words = f"{graphs} kind(s), {words}, {_size(held)}" if graphs else words
+        yield f"  {_label(pattern, units)}: {words}"
 
 
 def _label(pattern: str, units: Sequence[Unit]) -> str:

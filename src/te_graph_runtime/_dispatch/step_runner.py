@@ -122,12 +122,8 @@ class StepRunner:
             if type(found) is not StepGraph:
                 result = self._learn(call, found)  # type: ignore[arg-type]
             elif self._choices.outdated and call.key in self._choices.outdated:
-                details = (
-                    found.survey,
-                    getattr(self.graphs.by_key[call.key][found], "operators", ()),
-                )
                 found = None  # Its memory is to go first.
-                result = self._capture_again(call, *details)
+                result = self._capture_again(call)
             else:
                 result = self._serve(found, call)
         finally:
@@ -229,11 +225,14 @@ class StepRunner:
         self._choices.after_a_replay(graph)
         return result
 
-    def _capture_again(
-        self, call: StepCall, survey: StepSurvey, audited: Sequence[Operator]
-    ) -> Any:
-        """Its graph is to get branches, or to lose them."""
-        self.latest = None
+    def _capture_again(self, call: StepCall) -> Any:
+        """The graph that matches is to get branches, or to lose them."""
+        graph: Any = self.graphs.select(call)
+        survey, audited = (
+            graph.survey,
+            getattr(self.graphs.by_key[call.key][graph], "operators", ()),
+        )
+        graph = self.latest = None
         self._choices.outdated.discard(call.key)
         self.graphs.free(lambda each: each.key == call.key)
         self.graphs.pool.expect_other_gradients()
