@@ -33,6 +33,7 @@ from .._graphs.rng import RecomputeRng
 from .._tracing.behaviour import OTHER_PATH, Behaviour, kept_among
 from .._tracing.collectives import HIDDEN, OTHER_COLLECTIVES, Collective
 from .._tracing.generator_roles import tracked_generators
+from .._tracing.positions import Positions
 from .._tracing.python_trace import PythonTrace, Refusal, Rigour
 from .._tracing.storage_log import StorageLog
 from ..errors import PACKAGE, CaptureError
@@ -256,6 +257,8 @@ class StepCapture:
             if log is not None:
                 log.on_collective, log.on_error = self._expect, self._errors.append
                 self._logs.append(log)
+            if self._survey.reads_positions:
+                stack.enter_context(Positions(may_wait=False))
             yield
         if keeps_graph:
             graph.instantiate()

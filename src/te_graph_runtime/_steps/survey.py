@@ -22,6 +22,7 @@ from .._tracing.behaviour import Behaviour, are_alike, lost_by_a_copy
 from .._tracing.collectives import HIDDEN, Collective
 from .._tracing.guard import Guard
 from .._tracing.ledger import Store
+from .._tracing.positions import Positions
 from .._tracing.python_trace import PythonTrace
 from .._tracing.waits import WaitWatch
 from ..errors import Cause, Mismatch
@@ -73,6 +74,8 @@ class StepSurvey:
     guard: Guard
     #: What the step did under a capture of this kind of call, where updates are left out.
     captured: Behaviour | None = None
+    #: Whether it reads values from the device that `Positions` can tell.
+    reads_positions = False
 
     def __init__(
         self,
@@ -116,11 +119,13 @@ class StepSurvey:
                 trace.reads.root(hook, "a communication hook")
         waits, observer = trace.calls.waits, RewindObserver()
         self._hidden = WaitWatch(lambda: waits.append(known_code.present_line()))
+        positions = Positions(may_wait=True)
         with (
             optimizers_stepped() as stepped,
             observer.watching(),
             self.seeing_shards(),
             self._hidden if self._hidden.can_look() else contextlib.nullcontext(),
+            positions if self._hidden.can_look() else contextlib.nullcontext(),
             tracing(trace, self._note, self.optimizers, call.tensors),
         ):
             result = call.run(self._function)
@@ -134,6 +139,10 @@ class StepSurvey:
         )
         self.books = [each for each in self.books if each.wrapper in self.wrappers]
         self.adopt(behaviour)
+        self.reads_positions = bool(positions.lines)
+        may_write_unseen = behaviour.may_escape or self._hidden.has_custom_operators
+        if may_write_unseen or behaviour.compiled or not positions.were_right:
+            waits += positions.lines
         self.found = stepped + [each for each in behaviour.objects if isinstance(each, Optimizer)]
         self.rewinds = observer.plan
         self.runs_a_backward = self._hidden.has_seen_a_backward or not self._hidden.can_look()
