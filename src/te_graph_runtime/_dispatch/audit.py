@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import megatron, torch_private
+from .._compat import cuda, megatron, torch_private
 from .._graphs.records import next_audit
 from .._layers.comparison import Comparison
 from .._layers.forward import ForwardReplay
@@ -137,6 +137,8 @@ class StepAuditor(Auditor):
         """Make the call eagerly. Return its result, and how the graph differs from it."""
         graph, survey = self._graph, self._graph.survey
         replayed = comparison.rehearsed(graph, call) if self._audits == 1 else None
+        if replayed:  # Or the step's tensors would come to lie in the memory of its copy.
+            cuda.release_cached_memory()
         operators = OperatorTrace()
 
         def handle(optimizer: Any, step: Callable[[], Any]) -> Any:

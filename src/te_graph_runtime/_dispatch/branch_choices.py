@@ -160,7 +160,7 @@ class BranchChoices:
             for each in (each for each in graph.branchers if each.outcome.branches > 1):
                 each.outcome = replace(each.outcome, gain=plain / lap, is_of_the_step=True)
         else:
-            choice.outcome = replace(best, branches=1, reason=best.reason or NO_GAIN, gain=1.0)
+            choice.outcome = Outcome(reason=best.reason or NO_GAIN, gain=1.0)
             choice.wants_branches = False
             self.outdated.add(graph.key)
 

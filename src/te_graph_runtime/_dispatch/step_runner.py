@@ -233,6 +233,7 @@ class StepRunner:
             getattr(self.graphs.by_key[call.key][graph], "operators", ()),
         )
         graph = self.latest = None
+        cuda.release_cached_memory()  # Or the gradients that move out would pin a large block.
         self._choices.outdated.discard(call.key)
         self.graphs.free(lambda each: each.key == call.key)
         self.graphs.pool.expect_other_gradients()
