@@ -20,7 +20,7 @@ from te_graph_runtime import graph_model, graph_trainer
 CONTENDERS = ["eager", "graph_trainer", "graph_model", "reduce-overhead"]
 #: The most by which the mean loss of a run's last steps may differ from eager's, as a part of it.
 LOSS_LIMIT, LAST = 0.03, 50
-#: An untimed run of this many steps loads the kernels.
+#: An untimed run of this many steps loads the kernels, and compiles them for torch.compile.
 WARM_UP = 16
 
 
@@ -190,7 +190,8 @@ def main():
     torch.backends.cuda.enable_cudnn_sdp(False)
     results, names = {}, ["eager", *options.contenders]
     for title in options.runs:
-        measured(title, "eager", WARM_UP)
+        for who in {"eager", "reduce-overhead"} & {*names}:
+            measured(title, who, WARM_UP)
         row = results[title] = {who: measured(title, who, options.steps) for who in names}
         if ours := row.get("graph_trainer"):
             print(f"{title}: {row}")

@@ -20,7 +20,7 @@ from .host_memory import WORD, Fields, WordWatch, word, words
 
 _C: Any = torch._C
 #: It is quicker to ask fewer tensors than this.
-MANY = 48
+MANY = 64
 #: With more dimensions than this, a tensor's sizes lie outside its ``TensorImpl``.
 _INLINE_DIMENSIONS = 5
 #: Python's objects begin with their count of references, and in torch's it follows the vtable.

@@ -93,7 +93,7 @@ class CallKey:
         kind: Any = type(value)
         if kind in _EXACT:
             return kind, value
-        if isinstance(value, Tensor):
+        if kind is Tensor or isinstance(value, Tensor):
             if not self.is_input(value):
                 is_a_constant = value.device.type != cuda.TYPE and kind is not nn.Parameter
                 return (trees.describe(value), repr(value)) if is_a_constant else (kind, id(value))

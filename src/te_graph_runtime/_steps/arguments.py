@@ -34,7 +34,7 @@ class StepCall(CallKey):
         self._anew = functools.partial(StepCall, parameters, lasting=lasting)
 
     def is_input(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, nn.Parameter)
+        return type(tensor) is Tensor or not isinstance(tensor, nn.Parameter)
 
     @property
     def outline(self) -> Hashable:

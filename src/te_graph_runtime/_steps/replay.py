@@ -69,9 +69,10 @@ class StepGraph:
         names = self.survey.behaviour.tensor_attributes  # The call's key has the rest of a layout.
         self._layout = Layout(None, None, names) if names else None
         self._pools, self._device = {part.pool for part in self.parts}, self.parts[0].device
-        self._is_flat = type(self.result) is tuple and all(
+        self._is_bare = type(self.result) is not tuple
+        self._is_flat = all(
             each is None or (type(each) is Tensor and not self._is_lasting(each))
-            for each in self.result
+            for each in ((self.result,) if self._is_bare else self.result)
         )
 
     @property
@@ -163,9 +164,11 @@ class StepGraph:
         if self.places:
             for (place, how), value in zip(self.places, self.realized(self.stored), strict=True):
                 place.store(how, value)
-        if self._is_flat:
-            return tuple([None if each is None else each.clone() for each in self.result])
-        return self.realized(self.result)
+        if not self._is_flat:
+            return self.realized(self.result)
+        if self._is_bare:
+            return None if self.result is None else self.result.clone()
+        return tuple([None if each is None else each.clone() for each in self.result])
 
     def destroy(self) -> None:
         self.is_freed = True
