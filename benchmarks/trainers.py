@@ -170,8 +170,10 @@ RUNS = {
 
 def measured(title, who, steps):
     torch.manual_seed(0)
+    precision = torch.backends.fp32_precision
     with tempfile.TemporaryDirectory() as folder:
         seconds, times, loss, handle = RUNS[title][0](who, steps, folder)
+    torch.backends.fp32_precision = precision  # For torch.compile, the Trainer turns TF32 on.
     late = median(b - a for a, b in itertools.pairwise(times[-LAST:]))
     if handle is not None:
         with handle:
