@@ -24,7 +24,7 @@ def plot(results, styles, reference, path):
     """`styles` has the label and the colour of each contender that is drawn."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(max(9, 0.28 * len(results) * len(styles)), 3.6), layout="constrained")
+    figure = Figure(figsize=(max(9, 0.22 * len(results) * len(styles)), 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.9 / len(styles)
     for offset, (name, (label, colour)) in enumerate(styles.items()):
         rows = [(i, row) for i, row in enumerate(results.values()) if name in row]
@@ -36,7 +36,7 @@ def plot(results, styles, reference, path):
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(bottom=0.5)
-    axes.set_xticks(range(len(results)), results)
+    axes.set_xticks(range(len(results)), [title.replace(", ", ",\n") for title in results])
     axes.set_ylabel("time / hand-made graph (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, ncols=len(styles), loc="outside upper center", fontsize=9)
