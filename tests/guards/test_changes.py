@@ -13,10 +13,11 @@ from tests.support import DEVICE, Block, both, falls_back, linear, pair, step
 from tests.training import Layer
 
 
-@pytest.fixture(autouse=True, params=["told", "polling"])
+@pytest.fixture(autouse=True, params=["told", "tags", "polling"])
 def way(request, monkeypatch):
-    if request.param == "polling":
+    if request.param != "told":
         monkeypatch.setattr(dict_versions, "WORKS", False)
+        monkeypatch.setattr(dict_versions, "MANY", 1 if request.param == "tags" else sys.maxsize)
 
 
 def write_to_the_registry(model):
@@ -122,7 +123,8 @@ def test_training_reads_no_table_where_python_reports_changes(monkeypatch, reque
         optimizer.step()
     if sys.version_info[:2] == (3, 12) and "told" in request.node.name:
         assert dict_versions.WORKS
-    assert len(reads) == (3 if dict_versions.WORKS else 6)  # Globals and closures are always read.
+    is_told = dict_versions.DictWatch([{}]).works
+    assert len(reads) == (3 if is_told else 6)  # Globals and closures are always read.
 
 
 def test_a_table_that_keeps_changing_stays_guarded():

@@ -3,17 +3,26 @@
 From Python 3.12, torch numbers each change to a dict whose version it was ever asked for, from one
 counter. So if a change of our own gets the very next number, there was no other. The exception is
 an ``update()`` of an empty dict, which CPython reports as a clone and torch ignores.
+
+A trainer changes some such dict on every step. Up to Python 3.12, each dict also carries the
+version tag of PEP 509, so one gather then shows that the change was to none of ours.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from .host_memory import WORD, WordWatch, word
 from .torch_private import dict_version
 
+#: It is quicker to ask fewer dicts than this for their versions.
+MANY = 128
+#: The position of ``ma_version_tag`` among a dict's words.
+_TAG = 3
 _probe: dict[int, object] = {}
 _number, _epoch = 0, object()
 
@@ -34,17 +43,25 @@ class DictWatch:
 
     def __init__(self, tables: Sequence[Any]) -> None:
         self._tables = tables
-        self.works = WORKS and all(isinstance(table, dict) for table in tables)
+        self._has_tags = HAVE_TAGS and len(tables) >= MANY
+        self.works = (WORKS or self._has_tags) and all(isinstance(t, dict) for t in tables)
         self._epoch, self._versions, self._empty = object(), [0] * len(tables), list[Any]()
+        self._tags: WordWatch | None = None
 
     def changed(self) -> Sequence[Any]:
         """Return them for the time since the last call. At first, and unless it `works`, all."""
         if not self.works:
             return self._tables
-        if (epoch := _epoch_now()) is self._epoch and not (self._empty and any(self._empty)):
+        last, self._epoch = self._epoch, _epoch_now() if WORKS else object()
+        if self._epoch is last and not (self._empty and any(self._empty)):
             return ()
+        if self._tags is not None:
+            if self._tags.renew():
+                return ()
+        elif self._has_tags and self._versions[0]:  # Most watches never get a second look.
+            self._tags = _tags_of(self._tables)
         earlier, self._versions = self._versions, [*map(dict_version, self._tables)]
-        self._epoch, found = epoch, [*filter(None, self._empty)]
+        found = [*filter(None, self._empty)]
         if earlier != self._versions:
             found += itertools.compress(self._tables, map(operator.ne, earlier, self._versions))
         if found:
@@ -52,8 +69,12 @@ class DictWatch:
         return found
 
 
-def _works() -> bool:
-    """Try it on attributes, which some Pythons set without telling a dict's watchers."""
+def _tags_of(tables: Sequence[Any]) -> WordWatch:
+    return WordWatch([(list(map(id, tables)), [_TAG])])
+
+
+def _sees_attributes(watch: Callable[[dict[str, Any]], Callable[[], bool]]) -> bool:
+    """Some Pythons set those without a word. `watch` gives a test that a dict is unchanged."""
 
     class Owner:
         value: object = None
@@ -61,13 +82,29 @@ def _works() -> bool:
     owner, outcomes = Owner(), set()
     dict_version(vars(owner))
     for _ in range(20):  # Until the interpreter has specialised the assignment.
-        before = _epoch_now()
+        holds = watch(vars(owner))
         owner.value = object()
-        outcomes.add(_epoch_now() is not before)
-        before = _epoch_now()
+        outcomes.add(holds())
+        holds = watch(vars(owner))
         object.__setattr__(owner, "value", object())
-        outcomes.add(_epoch_now() is not before)
-    return outcomes == {True} and _epoch_now() is _epoch_now()
+        outcomes.add(holds())
+    return outcomes == {False} and watch(vars(owner))()
 
 
-WORKS = dict_version is not None and _works()
+def _by_the_epoch(_: object) -> Callable[[], bool]:
+    before = _epoch_now()
+    return lambda: _epoch_now() is before
+
+
+def _by_the_tag(table: object) -> Callable[[], bool]:
+    before = word(id(table), _TAG)
+    return lambda: word(id(table), _TAG) == before
+
+
+WORKS = dict_version is not None and _sees_attributes(_by_the_epoch)
+HAVE_TAGS = (
+    dict_version is not None
+    and (WORD, sys.implementation.name) == (8, "cpython")
+    and sys.version_info < (3, 13)
+    and _sees_attributes(_by_the_tag)
+)

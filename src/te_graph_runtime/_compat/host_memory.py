@@ -58,6 +58,13 @@ class WordWatch:
             return modes.run_untraced(self._holds, (), {})  # type: ignore[no-any-return]
         return self._holds()
 
+    def renew(self) -> bool:
+        """Do as `holds` does, and from now on expect the words as they are. It needs one level."""
+        if not (has_held := self.holds()):
+            ((indices, target, now, _),) = self._levels
+            self._levels = [(indices, target, now, bytes(now))]
+        return has_held
+
     def _holds(self) -> bool:
         with modes.without_torch_function():
             for indices, target, now, expected in self._levels:
