@@ -3,7 +3,8 @@
 Gradients that a graph makes lie in its pool, and are *lent*, as in Note [Output ownership]: one
 that anything still refers to moves out before the next launch. A graph that adds to earlier
 gradients does so in their very memory. If those get replaced, as in accumulation, it is captured
-again with a *home* outside the pool, into which the earlier gradients are copied.
+again with a *home* outside the pool, into which the earlier gradients are copied. They stay
+there if they were only lent, so clipping and an update after a backward's graph share one copy.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -46,13 +47,16 @@ class GradBuffers:
         is_sharded = any(map(dtensors.is_dtensor, statics))
         self._shards = list(map(dtensors.local_shard, self.aliases)) if is_sharded else []
         self._counters = list(map(storages.use_counter, self._storages))
+        #: An alias that the program has set an attribute on is never handed out again.
+        self._attributes = list(map(vars, self.aliases))
         self._idle, self._has_streams = self._references(), False
         self._can_watch = not is_sharded and tensor_watches.are_worth_it(len(statics))
         self._watches: dict[bool, Callable[[], bool]] = {}
 
     def is_as_watched(self, is_lent: bool) -> bool:
         """Say True only if nothing has changed since `watch`, with leaves if it `is_lent`."""
-        return self._watches.get(is_lent, bool)() and not self._has_streams
+        is_marked = self._has_streams or any(self._attributes)
+        return self._watches.get(is_lent, bool)() and not is_marked
 
     def watch(self, leaves: Sequence[Tensor] = ()) -> None:
         """Nothing but the ``.grad`` of these leaves may refer to the aliases now."""
@@ -60,13 +64,31 @@ class GradBuffers:
             watch = tensor_watches.of_references(self.aliases, self._storages, leaves)
             self._watches[bool(leaves)] = watch
 
+    def is_idle(self) -> bool:
+        """Say whether nothing refers to any of the aliases, or to their memory."""
+        if self.is_as_watched(False):
+            return True
+        if is_idle := self._references() == self._idle and not self._has_streams:
+            self.watch()
+        return is_idle
+
+    def take_back(self, leaves: Sequence[Tensor], others: Iterable[Tensor]) -> bool:
+        """Give leaves other gradients, if they have all the aliases and nothing else has any.
+        Then no program can tell that its gradients are other tensors now."""
+        numbers = [*map(id, map(grad_of, leaves))]
+        if len(numbers) != len(self.aliases) or {*numbers} != {*map(id, self.aliases)}:
+            return False
+        set_grads(leaves, others)
+        if self.is_idle():
+            return True
+        set_grads(leaves, map({id(each): each for each in self.aliases}.get, numbers))
+        return False
+
     def recall(self, positions: Sequence[int] | None = None) -> None:
         """Give memory of their own to the aliases that anything refers to, and make new ones."""
-        if self.is_as_watched(False):
+        if self.is_idle():
             return
-        if (now := self._references()) == self._idle and not self._has_streams:
-            self.watch()
-            return
+        now = self._references()
         self._move_out(
             [
                 at
@@ -94,6 +116,7 @@ class GradBuffers:
                 local.data = local.clone()
             storage = self._storages[at] = self._storage_for(self.statics[at])
             self.aliases[at] = self._alias(at)
+            self._attributes[at] = vars(self.aliases[at])
             if self._shards:
                 self._shards[at] = dtensors.local_shard(self.aliases[at])
             self._counters[at] = storages.use_counter(storage)
@@ -106,7 +129,7 @@ class GradBuffers:
         in_python = list(map(sys.getrefcount, self.aliases))
         in_torch = list(map(torch_private.use_count, self.aliases))
         of_memory = [count() for count in self._counters], [*map(sys.getrefcount, self._storages)]
-        counts = in_python, in_torch, *of_memory
+        counts = in_python, in_torch, *of_memory, [*map(len, self._attributes)]
         return (*counts, list(map(sys.getrefcount, self._shards))) if self._shards else counts
 
     def _alias(self, position: int) -> Tensor:
@@ -118,6 +141,15 @@ class GradBuffers:
 
 def _data_of(leaf: Any) -> Tensor:
     return dtensors.local_data(leaf.grad)
+
+
+def _layout_of(grad: Tensor) -> tuple[object, ...]:
+    return grad.device, grad.dtype, grad.shape, grad.stride()
+
+
+def _lender_of(leaf: Any) -> GradBuffers | None:
+    lender = exports.listener_of(_data_of(leaf).untyped_storage())
+    return lender if isinstance(lender, GradBuffers) else None
 
 
 def _made_like(grad: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
@@ -145,7 +177,7 @@ class SharedGradients:
         self.has_lent = False
         #: The numbers of the graphs whose gradients have been replaced.
         self.outdated: set[int] = set()
-        self.homes: MutableMapping[tuple[int, ...], GradBuffers] = weakref.WeakValueDictionary()
+        self.homes: MutableMapping[object, GradBuffers] = weakref.WeakValueDictionary()
 
     @property
     def needs_homes(self) -> bool:
@@ -168,11 +200,13 @@ class StepGradients:
         present = [leaf for leaf in leaves if leaf.grad is not None]
         if not all(memory.is_plain(grad) for grad in map(_data_of, present)):
             raise CaptureError("A gradient is no plain, dense tensor.")
+        # Clipping and an optimizer list the same leaves in different orders.
+        moved = sorted(filter(self._needs_a_home, present), key=id)
         #: The leaves whose gradient goes to the home, each with its position there.
-        self._moved = [(leaf, at) for at, leaf in enumerate(filter(self._needs_a_home, present))]
-        key = tuple(id(leaf) for leaf, _ in self._moved)
+        self._moved = [(leaf, at) for at, leaf in enumerate(moved)]
+        key = tuple((id(leaf), *_layout_of(_data_of(leaf))) for leaf in moved)
         self._home = shared.homes.get(key) or GradBuffers(
-            [_made_like(grad_of(leaf), torch.empty_like) for leaf, _ in self._moved], shared
+            [_made_like(grad_of(leaf), torch.empty_like) for leaf in moved], shared
         )
         shared.homes[key] = self._home
         statics = self._home.statics
@@ -298,17 +332,7 @@ class StepGradients:
             return
         aliases = self._home.aliases
         if away := [(leaf, at) for leaf, at in self._moved if leaf.grad is not aliases[at]]:
-            self._home.recall([at for _, at in away])
-            targets = [self._home.statics[at] for _, at in away]
-            with torch.no_grad():
-                torch_private.foreach_copy(targets, [_data_of(leaf) for leaf, _ in away])
-            # Those that are the program's own stay its gradients, and get the result back.
-            self._visitors = []
-            for leaf, at in away:
-                if self._shared.has_lent and not self._stays(leaf):
-                    leaf.grad = aliases[at]
-                elif self._writes_home and _data_of(leaf).untyped_storage() not in self._targets:
-                    self._visitors.append((_data_of(leaf), at))
+            self._bring_home(*zip(*away, strict=True))
         set_grads(self._dropped)
         self.recall()
 
@@ -332,10 +356,25 @@ class StepGradients:
         pairs = zip(self._receivers, self._positions, strict=True)
         return {id(leaf): self._made.statics[at] for leaf, at in pairs}
 
+    def _bring_home(self, leaves: Sequence[Tensor], positions: Sequence[int]) -> None:
+        home, self._visitors = self._home, []
+        home.recall(positions)
+        with torch.no_grad():
+            targets = [home.statics[at] for at in positions]
+            torch_private.foreach_copy(targets, list(map(_data_of, leaves)))
+        lender = _lender_of(leaves[0])
+        if lender is not None and lender.take_back(leaves, (home.aliases[at] for at in positions)):
+            return
+        # Those that are the program's own stay its gradients, and get the result back.
+        for leaf, at in zip(leaves, positions, strict=True):
+            if self._shared.has_lent and not self._stays(leaf):
+                leaf.grad = home.aliases[at]
+            elif self._writes_home and _data_of(leaf).untyped_storage() not in self._targets:
+                self._visitors.append((_data_of(leaf), at))
+
     def _needs_a_home(self, leaf: Tensor) -> bool:
         return self._shared.needs_homes or not self._stays(leaf)
 
     def _stays(self, leaf: Tensor) -> bool:
         """Say whether no graph of the pool has lent a leaf its gradient, and may overwrite it."""
-        lender = exports.listener_of(_data_of(leaf).untyped_storage())
-        return not (isinstance(lender, GradBuffers) and lender.shared() is self._shared)
+        return (lender := _lender_of(leaf)) is None or lender.shared() is not self._shared
