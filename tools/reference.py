@@ -106,32 +106,51 @@ def _grouped(names: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _entries(names: Mapping[str, Any]) -> Iterator[str]:
+    """Give a section to each function and class, and a table's row to each error and constant."""
+    rows: list[list[str]] = []
+    #: The first class that has each member.
+    owners: dict[object, str] = {}
     for name, value in names.items():
-        yield f"### `{name}`"
-        if any(path.endswith(f":{name}") for path in RETURNED):
-            yield "You get this from a function or a handle, and cannot import it."
-        if inspect.isclass(value):
-            yield from _class(name, value)
+        if inspect.isclass(value) and issubclass(value, BaseException):
+            bases = " and ".join(f"`{base.__name__}`" for base in value.__bases__)
+            rows.append([_code(name), f"{_in_a_line(name, value)} It derives from {bases}."])
+        elif inspect.isclass(value):
+            yield from (f"### `{name}`", *_docstring(name, value), *_members(value, owners))
         elif callable(value):
-            yield from _function(name, value)
+            yield from (f"### `{name}`", *_function(name, value))
         elif name in CONSTANTS:
-            yield CONSTANTS[name]
+            rows.append([_code(name), CONSTANTS[name]])
         else:
             raise SystemExit(f"Describe {name} under CONSTANTS in tools/reference.py.")
+    if rows:
+        yield _table(["Name", "Meaning"], rows)
 
 
-def _class(name: str, cls: type) -> Iterator[str]:
-    yield from _docstring(name, cls)
-    if issubclass(cls, BaseException):
-        yield f"It derives from {' and '.join(f'`{base.__name__}`' for base in cls.__bases__)}."
+def _members(cls: type, owners: dict[object, str]) -> Iterator[str]:
+    """A member whose docstring has sections gets a heading, and any other a table's row."""
     package = public_modules()[0]
     ours = (each for each in cls.__bases__ if each.__module__.startswith(package.__name__))
     shared = [vars(each) for each in ours if each.__name__ not in package.__all__]
+    rows: dict[str, list[str]] = {}
+    sections: list[str] = []
     for key, member in (item for table in (vars(cls), *shared) for item in table.items()):
         is_public = not key.startswith("_") and key not in _INTERNAL
-        if is_public and (inspect.isfunction(member) or isinstance(member, property)):
-            yield f"#### `{name}.{key}`"
-            yield from (_function if callable(member) else _docstring)(key, member)
+        if not is_public or not (inspect.isfunction(member) or isinstance(member, property)):
+            continue
+        title = next(_function(key, member)) if callable(member) else _code(key)
+        if (owner := owners.setdefault(member, cls.__name__)) != cls.__name__:
+            rows.setdefault(f"As for `{owner}`.", []).append(title)
+        elif _SECTION.search(inspect.cleandoc(member.__doc__ or "")):
+            sections += [f"#### `{cls.__name__}.{key}`", *_function(key, member)]
+        else:
+            rows.setdefault(_in_a_line(key, member), []).append(title)
+    if rows:
+        yield _table(["Member", "Meaning"], [[", ".join(row), text] for text, row in rows.items()])
+    yield from sections
+
+
+def _in_a_line(name: str, value: Any) -> str:
+    return " ".join(" ".join(_docstring(name, value)).split())
 
 
 def _function(name: str, function: Any) -> Iterator[str]:
@@ -177,7 +196,7 @@ def _parameter_tables(name: str, items: Mapping[str, str], parameters: Parameter
         is_apart = is_elided and first.kind is first.KEYWORD_ONLY
         title = "Keyword-only parameter" if is_apart else "Parameter"
         defaults = [_default_of(parameters[key.lstrip("*")]) for key in keys.split(", ")]
-        default = ", ".join(defaults) if len({*defaults}) > 1 else defaults[0]
+        default = ", ".join(filter(None, defaults)) if len({*defaults}) > 1 else defaults[0]
         tables.setdefault(title, []).append([_code(keys), default, text])
     yield from (_table([title, "Default", "Meaning"], rows) for title, rows in tables.items())
 

@@ -31,24 +31,13 @@ def graph_model(
     ----------
     model
         The model, on any device and in any mode. Graphs that it had before are freed.
-    memory_budget
-        The most bytes that the graphs may hold. None means half of the memory that is free at the
-        first capture, shared with the graphs of other handles.
-    on_fallback
-        ``"warn"``, ``"error"`` or ``"silent"``: what to do when a part can have no graphs, as for
-        want of memory. None means ``TE_GRAPH_RUNTIME_FALLBACK``, or else ``"warn"``.
-    audit
-        Whether to check replays against eager calls from time to time. None means
-        ``TE_GRAPH_RUNTIME_AUDIT``, or else True.
+    branches, memory_budget, on_fallback, audit, keep_graph
+        As for `graph_step`.
     direct_param_grads
         As for `make_graphed_callables`.
     retain_graph_in_backward
         Whether a second backward through one forward replays from the start. Otherwise a kind of
         call that gets one is captured again.
-    keep_graph
-        Whether to keep the graphs' nodes, for `describe`.
-    branches
-        As for `make_graphed_callables`, but ``"auto"`` by default.
 
     Returns
     -------

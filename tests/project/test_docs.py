@@ -71,7 +71,8 @@ def test_the_reference_says_where_each_name_imports_from():
     for section in sections:
         title = re.match(r"`([\w.]+)`", section)
         module = importlib.import_module(title[1] if title else reference.PACKAGE)
-        for name in re.findall(r"(?m)^### `(\w+)`", section):
+        is_table = "\n| Name |" in section
+        for name in re.findall(r"(?m)^\| `(\w+)`" if is_table else r"(?m)^### `(\w+)`", section):
             assert hasattr(module, name) != (f"`{name}`" in head), name
 
 
