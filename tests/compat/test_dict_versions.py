@@ -2,6 +2,7 @@
 
 import sys
 import types
+from collections import OrderedDict
 
 import pytest
 
@@ -52,6 +53,12 @@ def test_a_change_to_one_of_many(change, kind):
 def test_an_empty_dict_that_is_filled_at_once():
     watch, _ = settled(tables := [{} for _ in range(MANY)])
     tables[-1].update({"value": 1})
+    assert id(tables[-1]) in map(id, watch.changed())
+
+
+def test_an_ordered_dict_that_is_reordered():
+    watch, _ = settled(tables := [OrderedDict(first=1, second=2) for _ in range(MANY)])
+    tables[-1].move_to_end("first")
     assert id(tables[-1]) in map(id, watch.changed())
 
 

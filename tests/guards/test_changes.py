@@ -1,6 +1,7 @@
 """A module's tables are read again only after a change, and then always."""
 
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def set_many_times(model):
         ("attribute", set_many_times),
         ("attribute", lambda model: vars(model.norm).update(eps=1.0)),
         ("attribute", lambda model: setattr(model.norm, "forward", torch.sin)),
+        ("attribute", lambda model: setattr(model.norm, "__dict__", vars(model.norm) | {"eps": 1})),
     ],
 )
 def test_a_change_after_some_replays(cause, change):
@@ -66,6 +68,29 @@ def test_an_empty_table_that_is_filled_at_once():
     for model in models:
         model[1]._modules.update({"0": nn.Tanh()})
     falls_back(models, "submodule", "`1` gained or lost a submodule")
+
+
+def test_a_table_that_is_reordered():
+    module = nn.Sequential(linear(), nn.Tanh())
+    module._modules = OrderedDict(module._modules)
+    models = pair(module)
+    for _ in range(3):
+        both(models, step)
+    for model in models:
+        model._modules.move_to_end("0")
+    falls_back(models, "submodule", "Such calls run eagerly")
+
+
+def test_hooks_that_are_reordered():
+    module = Block()
+    first = module.up.register_forward_hook(lambda module, args, output: output * 2)
+    module.up.register_forward_hook(lambda module, args, output: output + 1)
+    models = pair(module)
+    for _ in range(3):
+        both(models, step)
+    for model in models:
+        model.up._forward_hooks.move_to_end(first.id)
+    falls_back(models, "hook", "the hooks of .* changed")
 
 
 def test_a_list_that_changes_in_place():

@@ -1,8 +1,9 @@
 """Tell in one step that none of many dicts has changed.
 
 From Python 3.12, torch numbers each change to a dict whose version it was ever asked for, from one
-counter. So if a change of our own gets the very next number, there was no other. The exception is
-an ``update()`` of an empty dict, which CPython reports as a clone and torch ignores.
+counter. So if a change of our own gets the very next number, there was no other. The exceptions are
+an ``update()`` of an empty dict, which CPython reports as a clone and torch ignores, and the order
+of an ``OrderedDict``, which is kept outside its dict.
 
 A trainer changes some such dict on every step. Up to Python 3.12, each dict also carries the
 version tag of PEP 509, so one gather then shows that the change was to none of ours.
@@ -13,6 +14,7 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +48,7 @@ class DictWatch:
         self._has_tags = HAVE_TAGS and len(tables) >= MANY
         self.works = (WORKS or self._has_tags) and all(isinstance(t, dict) for t in tables)
         self._epoch, self._versions, self._empty = object(), [0] * len(tables), list[Any]()
+        self._ordered, self._order = list[Any](), list[int]()
         self._tags: WordWatch | None = None
 
     def changed(self) -> Sequence[Any]:
@@ -53,20 +56,30 @@ class DictWatch:
         if not self.works:
             return self._tables
         last, self._epoch = self._epoch, _epoch_now() if WORKS else object()
-        if self._epoch is last and not (self._empty and any(self._empty)):
-            return ()
-        if self._tags is not None:
-            if self._tags.renew():
+        is_filled = self._empty and any(self._empty)
+        is_reordered = self._ordered and _order_of(self._ordered) != self._order
+        if self._epoch is last or (self._tags is not None and self._tags.renew()):
+            if not (is_filled or is_reordered):
                 return ()
-        elif self._has_tags and self._versions[0]:  # Most watches never get a second look.
-            self._tags = _tags_of(self._tables)
+        elif self._tags is None and self._has_tags and self._versions[0]:
+            self._tags = _tags_of(self._tables)  # Most watches never get this second look.
         earlier, self._versions = self._versions, [*map(dict_version, self._tables)]
-        found = [*filter(None, self._empty)]
+        found = [*filter(None, self._empty), *(self._ordered if is_reordered else ())]
         if earlier != self._versions:
             found += itertools.compress(self._tables, map(operator.ne, earlier, self._versions))
         if found:
             self._empty = [*itertools.filterfalse(None, self._tables)]
+            self._ordered = [each for each in self._tables if _can_be_reordered(each)]
+            self._order = _order_of(self._ordered)
         return found
+
+
+def _can_be_reordered(table: Any) -> bool:
+    return isinstance(table, OrderedDict) and len(table) > 1
+
+
+def _order_of(tables: Sequence[Any]) -> list[int]:
+    return [*map(id, itertools.chain.from_iterable(tables))]
 
 
 def _tags_of(tables: Sequence[Any]) -> WordWatch:

@@ -16,9 +16,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from types import CellType
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
-from .._compat import dict_versions, switches, torch_private, transformers
+from .._compat import dict_versions, object_watches, switches, torch_private, transformers
 from .._core import memory, trees
 from .._core.patching import MISSING
 from ..errors import PACKAGE, Cause, Mismatch
@@ -68,7 +68,7 @@ class Guard:
         self._collectable: frozenset[str] = frozenset()
         #: The sources whose object has been replaced by one that will do.
         self._restless: set[Source] = set()
-        self._quiet_holds: Callable[[], bool] = bool
+        self._quiet_checks: list[Callable[[], bool]] = [bool]
         self._other_checks: list[Callable[[], bool]] = [bool]
         self._all_checks = self._other_checks
         self._watch, self._is_in_doubt = dict_versions.DictWatch(()), True
@@ -138,7 +138,7 @@ class Guard:
             if words := guard.difference(now.get(source, source.value)):
                 return Mismatch(_cause_of(source.parent, source), f"`{source.name}` {words}")
         for name, table, known in self._hooks:
-            if not known.keys() <= table.keys():
+            if [number for number in table if number in known] != [*known]:
                 return _hooks_changed(name)
         for guard in self.loose:
             if words := guard.difference(guard.tensor()):
@@ -169,7 +169,8 @@ class Guard:
             yield
 
     def _note_changes(self, tables: Sequence[Any]) -> None:
-        was_in_doubt, self._is_in_doubt = self._is_in_doubt, not self._quiet_holds()
+        was_in_doubt = self._is_in_doubt
+        self._is_in_doubt = not all(map(_call, self._quiet_checks))
         if self._watch.works and not (was_in_doubt or self._is_in_doubt):
             self._changes.update(map(id, tables))
             if any(self._changes[id(each)] == BUSY for each in tables):
@@ -217,6 +218,7 @@ class Guard:
                 again.append(read)
         for _, table, known in self._hooks:
             quiet.entries += [(table, number, table[number]) for number in known]
+            quiet.equal += [(table, tuple, tuple(table))] * (len(known) > 1)
         self._watch, self._is_in_doubt = dict_versions.DictWatch(quiet.tables()), False
         self._watch.changed()
         quick = {s: g for s, g in self.tensors.items() if g.is_quick and s not in restless}
@@ -247,7 +249,7 @@ class Guard:
                     return False
             return True
 
-        self._quiet_holds = quiet.hold
+        self._quiet_checks = quiet.checks()
         self._other_checks = [rest_holds] if again or slow or loose else []
         self._other_checks += busy.checks()
         self._all_checks = [*self._other_checks, *checks]
@@ -264,9 +266,11 @@ class _Identities:
         self._present: list[tuple[Any, Any, Any]] = []
         self._absent: dict[int, tuple[Any, set[Any]]] = {}
         self._getters: list[tuple[Callable[[], Any], Any]] = []
-        self._equal: list[tuple[Any, Callable[[Any], Any], Any]] = []
+        self.equal: list[tuple[Any, Callable[[Any], Any], Any]] = []
+        #: Those whose class has been read, and those whose ``__dict__`` has.
         self._objects: list[Any] = []
-        self._classes: list[type] = []
+        self._owners: list[Any] = []
+        self._objects_hold: Callable[[], bool] = bool
 
     def add(self, read: Read) -> bool:
         """Say whether the read is of a kind that this can check."""
@@ -276,7 +280,8 @@ class _Identities:
             return True
         if fetch is reads.class_of:
             self._objects.append(owner)
-            self._classes.append(type(owner))
+        elif fetch is reads.attribute and key == "__dict__" and issubclass(type(owner), nn.Module):
+            self._owners.append(owner)
         elif type(owner) is defaultdict and fetch is reads.item and key in owner:
             self._present.append((owner, key, owner[key]))
         elif is_dict and fetch in (reads.item, reads.has):
@@ -293,9 +298,9 @@ class _Identities:
                 self.entries.append((owner, key, owner[key]))
         elif (is_dict or type(owner) in _PLAIN_LISTS) and fetch in (reads.size, reads.is_empty):
             measure = len if fetch is reads.size else bool
-            self._equal.append((owner, measure, measure(owner)))
+            self.equal.append((owner, measure, measure(owner)))
         elif is_dict and fetch is reads.keys and all(type(each) in (str, int) for each in owner):
-            self._equal.append((owner, tuple, tuple(owner)))
+            self.equal.append((owner, tuple, tuple(owner)))
         elif fetch is reads.attribute and read.target.value is not MISSING:
             getter = functools.partial(reads.getattribute_of(type(owner)), owner, key)
             if getter() is not getter() or getter() is not read.target.value:
@@ -314,18 +319,16 @@ class _Identities:
             *self._runs.values(),
             *self._present,
             *self._absent.values(),
-            *self._equal,
+            *self.equal,
         ]
         return list({id(row[0]): row[0] for row in rows}.values())
 
     def checks(self) -> list[Callable[[], bool]]:
-        """Return the least that does what `hold` does."""
+        """Return the least that does what `hold` does. No read may be added afterwards."""
+        self._objects_hold = object_watches.of_classes_and_dicts(self._objects, self._owners)
         if self._getters or self.tables():
             return [self.hold]
-        return [self._have_their_classes] if self._objects else []
-
-    def _have_their_classes(self) -> bool:
-        return [*map(type, self._objects)] == self._classes
+        return [self._objects_hold] if self._objects or self._owners else []
 
     def hold(self) -> bool:
         try:
@@ -347,10 +350,10 @@ class _Identities:
             for key in keys:
                 if key in table:
                     return False
-        for table, measure, value in self._equal:
+        for table, measure, value in self.equal:
             if measure(table) != value:
                 return False
-        return self._have_their_classes()
+        return self._objects_hold()
 
 
 def in_words(read: Read, now: Any) -> str:

@@ -308,7 +308,7 @@ class Reads:
         self.all.setdefault(read[:3], read)
 
     def attributes_of(self, owner: Source) -> Source:
-        if isinstance(owner.value, (nn.Module, ModuleType, Tensor)):
+        if isinstance(owner.value, (ModuleType, Tensor)):
             table = self.link(attribute(owner.value, "__dict__"), owner)
         else:
             table = self.read(owner, attribute, "__dict__")
