@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, parallel
 
 from te_graph_runtime import graph_step
+from te_graph_runtime._graphs import lent_storages
 from te_graph_runtime._tracing.guard import Guard
 from tests.parallel.programs import (
     AFTER,
@@ -52,8 +53,14 @@ def with_each_kind_of_optimizer():
 
 
 def with_accumulation():
+    def count(*_):
+        counts.append(moving.call_count)
+
     for options in ({}, {"mp_policy": MIXED}):
-        assert is_skipped(check(fsdp(**options), microbatches=3, steps=9)), options
+        with mock.patch.object(lent_storages, "move_out", wraps=lent_storages.move_out) as moving:
+            counts, details = [], {"microbatches": 3, "steps": 12, "between": count}
+            assert is_skipped(check(fsdp(**options), **details)), options
+        assert counts[-1] == counts[-4], "A steady step must not copy gradients out."
     assert is_skipped(check(fsdp(), keeps_gradients=True))
 
 

@@ -26,11 +26,9 @@ from .._tracing import known_code, reads
 from ..errors import Cause, Mismatch
 
 Table = dict[str, Any]
+_GRADIENTS = {fsdp2.ACCUMULATED, fsdp2.PARTIAL}
 #: A trace or `StepGradients` looks after these.
-_NOT_BOOKS = {
-    *(*torch_private.MODULE_BOOKKEEPING, "training", "forward", ATTACHMENT),
-    *(fsdp2.ACCUMULATED, fsdp2.PARTIAL),
-}
+_NOT_BOOKS = {*torch_private.MODULE_BOOKKEEPING, "training", "forward", ATTACHMENT, *_GRADIENTS}
 _CHANGEABLE = (list, dict, set)
 
 
@@ -129,8 +127,8 @@ class Books:
             self._agreed.clear()
             self._doubtful = {id(table): table for table in self._tables}
         for table in self._watch.changed():
-            agreed = self._agreed.get(id(table), ())
-            if len(agreed) != len(table) or any(map(operator.is_not, agreed, table.values())):
+            agreed, now = self._agreed.get(id(table)), _values_of(table)
+            if agreed is None or len(agreed) != len(now) or any(map(operator.is_not, agreed, now)):
                 self._doubtful[id(table)] = table
         if self._doubtful and (mismatch := self._look_again()):
             return unrest_of([self.wrapper]) or mismatch
@@ -191,7 +189,7 @@ class Books:
                 is_a_tensor = isinstance(table.get(name), Tensor)
                 words = f"`{name}` of its {type(self.wrapper).__name__} has changed"
                 return Mismatch(Cause.PARAMETER if is_a_tensor else Cause.ATTRIBUTE, words)
-            self._agreed[key] = list(self._doubtful.pop(key).values())
+            self._agreed[key] = _values_of(self._doubtful.pop(key))
             for name, value in table.items():
                 if type(value) in _CHANGEABLE and name not in _NOT_BOOKS:
                     self._containers[key, name], self._sizes[key, name] = value, len(value)
@@ -214,6 +212,11 @@ def _is_a_hook(value: Any) -> bool:
     home = getattr(value, "__module__", None)
     is_known = known_code.is_known(home) or isinstance(value, nn.Module)
     return callable(value) and not is_known
+
+
+def _values_of(table: Table) -> list[Any]:
+    """Leave out the gradients, since one that anything refers to is copied out of its graph."""
+    return [value for name, value in table.items() if name not in _GRADIENTS]
 
 
 def _entries_of(table: Table) -> Table:
