@@ -1,10 +1,12 @@
 """Gradients pass from one step's graph to the graphs that clip them and update, as in a trainer."""
 
+import weakref
+
 import pytest
 from torch import nn, optim
 
 from te_graph_runtime._compat import tensor_watches, torch_private
-from tests.steps import compared, state_of
+from tests.steps import compared, mlp, state_of
 from tests.support import DEVICE, WIDTH, randn
 
 pytestmark = pytest.mark.slow
@@ -28,39 +30,99 @@ class Loop:
 
         self.backward, self.finish = wrap(backward), wrap(finish)
 
-    def step(self, meddle=lambda weight: None, parts=1, set_to_none=True):
-        self.count += 1
-        for _ in range(parts):
-            self.backward(randn(2 + self.count % 2, WIDTH).to(self.weight.dtype))
-        kept = meddle(self.weight)
-        norm = self.finish("clip")
-        self.finish("update")
-        seen = self.weight.grad.clone(), dict(vars(self.weight.grad)), kept is self.weight.grad
+    def step(self, meddle=None, before=None, parts=1, set_to_none=True):
+        """`meddle` gets a weight `before` the second backward, the clipping or the update."""
+        self.count, kept = self.count + 1, None
+        for stage in (*range(parts), "clip", "update"):
+            kept = meddle(self.weight) if stage == before else kept
+            if type(stage) is int:
+                self.backward(randn(2 + self.count % 2, WIDTH).to(self.weight.dtype))
+            else:
+                self.finish(stage)
+        kept, grad = kept() if callable(kept) else kept, self.weight.grad
+        seen = grad.clone(), dict(vars(grad)), kept is grad
         self.optimizer.zero_grad(set_to_none)
-        return norm, seen, kept
+        return seen, kept
+
+
+def backed_up(weight):
+    old, weight.grad.data = weight.grad.data, weight.grad * 50
+    return old
 
 
 MEDDLING = {
     "kept": lambda weight: weight.grad,
+    "kept weakly": lambda weight: weakref.ref(weight.grad),
     "viewed": lambda weight: weight.grad[1:],
-    "edited": lambda weight: weight.grad.mul_(2).sum(),
-    "replaced": lambda weight: setattr(weight, "grad", weight.grad * 2),
-    "given other data": lambda weight: setattr(weight.grad, "data", weight.grad * 2),
+    "edited": lambda weight: weight.grad.mul_(50).sum(),
+    "replaced": lambda weight: setattr(weight, "grad", weight.grad * 50),
+    "given other data": lambda weight: setattr(weight.grad, "data", weight.grad * 50),
+    "backed up": backed_up,
+    "transposed": lambda weight: weight.grad.t_().sum(),
     "marked": lambda weight: setattr(weight.grad, "is_scaled", True),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "depth"), [*((name, 2) for name in MEDDLING), ("marked", tensor_watches.MANY // 2)]
-)
-def test_a_gradient_that_the_program_touches_in_between(name, depth):
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize("depth", [2, tensor_watches.MANY // 2])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_gradient_that_the_program_touches_in_between(parts, depth):
     def program(wrap):
-        loop = Loop(wrap, depth)
-        history = [loop.step() for _ in range(18)]
-        history += [loop.step(MEDDLING[name]) for _ in range(2)]
-        return history, [loop.step() for _ in range(3)], state_of(loop.model, loop.optimizer)
+        loop, history = Loop(wrap, depth), {}
+        for _ in range(12):
+            loop.step(parts=parts)
+        for name, meddle in MEDDLING.items():
+            for before in (*range(1, parts), "clip", "update"):
+                history[name, before] = [
+                    loop.step(meddle, when, parts) for when in (before, None, None)
+                ]
+        return history, state_of(loop.model, loop.optimizer)
 
-    assert compared(program, audit=False).stats.replays >= 8
+    assert compared(program, audit=False).stats.replays >= 100
+
+
+def halve_the_data(weight):
+    weight.grad.data = weight.grad.data / 2
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("meddle", [halve_the_data, MEDDLING["marked"], backed_up])
+def test_a_step_that_alters_a_gradient_itself(meddle, set_to_none):
+    def program(wrap):
+        optimizer, history = optim.SGD((model := mlp()).parameters(), 1e-3), []
+
+        @wrap
+        def step(x):
+            model(x).square().mean().backward()
+            meddle(model[0].weight)
+            optimizer.step()
+
+        for _ in range(24):
+            step(randn())
+            history.append(dict(vars(model[0].weight.grad)))
+            optimizer.zero_grad(set_to_none)
+        return history, state_of(model)
+
+    assert compared(program).stats.replays >= 14
+
+
+@pytest.mark.parametrize("start", [0, 20])
+def test_gradients_that_share_memory(start):
+    def program(wrap):
+        first, second = (nn.Parameter(randn(WIDTH)) for _ in range(2))
+
+        def halve():
+            first.grad.mul_(0.5), second.grad.mul_(0.5)
+
+        halve, history = wrap(halve), []
+        for at in range(40):
+            first.grad = randn(WIDTH)
+            second.grad = first.grad.detach() if start <= at < start + 4 else randn(WIDTH)
+            halve()
+            history += first.grad, second.grad
+        return history
+
+    compared(program)
 
 
 @pytest.mark.parametrize("options", [{"parts": 2}, {"set_to_none": False}], ids=str)

@@ -160,6 +160,15 @@ def test_callbacks_that_edit_gradients_freeze_a_layer_and_copy_the_model(tmp_pat
     compared(lambda: trainer_for(tmp_path, calls=[Meddler()], max_steps=24), least=9)
 
 
+def test_a_callback_that_gives_the_clipped_gradients_other_data(tmp_path):
+    class Negator(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            for parameter in model.parameters() if state.global_step >= 14 else ():
+                parameter.grad.data = -parameter.grad.data
+
+    compared(lambda: trainer_for(tmp_path, calls=[Negator()], max_steps=18))
+
+
 def test_a_loss_of_ones_own_that_reads_the_step_and_logs(tmp_path):
     class Own(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):

@@ -8,6 +8,7 @@ change is seen. If they fail, there are no watches, and callers ask each tensor.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,20 +61,24 @@ def of_layouts(tensors: Sequence[Tensor], at: Any = None) -> Callable[[], bool]:
     at = at or _positions()
     # A view also needs a gradient if its base does.
     owners = [*tensors, *{id(b): b for t in tensors if (b := t._base) is not None}.values()]
-    impls: dict[int, list[int]] = defaultdict(list)
-    for each in tensors:
-        impls[each.dim()].append(each._cdata)
     metas = list(filter(None, (word(each._cdata, at.meta) for each in owners)))
     watch = WordWatch(
         [(list(map(id, owners)), [at.impl])],
         [
-            *((alike, _words_of_a_layout(at, count)) for count, alike in impls.items()),
+            *_layouts(tensors, at),
             ([each._cdata for each in owners[len(tensors) :]], [at.meta]),
         ],
         [([word(t._cdata, at.layout[0]) for t in tensors], at.address), (metas, at.needs_grad)],
     )
     vars(watch)["owners"] = owners
     return watch.holds
+
+
+def _layouts(tensors: Sequence[Tensor], at: _Positions) -> list[Fields]:
+    impls: dict[int, list[int]] = defaultdict(list)
+    for each in tensors:
+        impls[each.dim()].append(each._cdata)
+    return [(alike, _words_of_a_layout(at, count)) for count, alike in impls.items()]
 
 
 def _words_of_a_layout(at: _Positions, dimensions: int) -> list[int]:
@@ -90,7 +95,8 @@ def of_references(
     at: Any = None,
 ) -> Callable[[], bool]:
     """Return a function that says whether the tensors and storages still have as many references
-    as now, and the leaves the same ``.grad``. The caller must keep them alive."""
+    as now, the tensors the same layouts, and the leaves the same ``.grad``. The caller must keep
+    them alive."""
     at = at or _positions()
     impls, owners = [each._cdata for each in tensors], [each._cdata for each in leaves]
     metas = list(filter(None, (word(each, at.meta) for each in owners)))
@@ -98,8 +104,13 @@ def of_references(
         [
             (list(map(id, (*tensors, *memory))), [_IN_PYTHON]),
             (list(map(id, (*tensors, *leaves))), [at.impl]),
+            (list(map(id, tensors)), [Tensor.__weakrefoffset__ // WORD]),
         ],
-        [([*impls, *map(storages.number, memory)], [_IN_TORCH]), (owners, [at.meta])],
+        [
+            ([*impls, *map(storages.number, memory)], [_IN_TORCH]),
+            (owners, [at.meta]),
+            *_layouts(tensors, at),
+        ],
     ]
     return WordWatch(*levels, *[[(metas, [at.grad])]] * bool(metas)).holds
 
@@ -175,6 +186,8 @@ def _experiments(at: _Positions) -> Iterator[bool]:
         lambda leaf: _with_a_gradient(leaf.grad),
         lambda leaf: leaf.grad.untyped_storage(),
         lambda leaf: setattr(leaf, "grad", None),
+        lambda leaf: weakref.ref(leaf.grad),
+        lambda leaf: leaf.grad.t_().dim(),
     ]
     for change in of_a_gradient:
         grads = [_blank()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -50,6 +51,12 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
     if not (is_plain(first) and is_plain(second) and first.numel() and second.numel()):
         return False
     return first.data_ptr() < span_of(second)[1] and second.data_ptr() < span_of(first)[1]
+
+
+def any_overlap(tensors: Iterable[Tensor]) -> bool:
+    """Say whether any two of these plain tensors `may_overlap`."""
+    spans = sorted(map(span_of, filter(Tensor.numel, tensors)))
+    return any(first[1] > second[0] for first, second in itertools.pairwise(spans))
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
@@ -135,6 +142,11 @@ def address_check(tensors: list[Tensor], addresses: list[Any]) -> Callable[[], b
 def place_of(tensor: Tensor) -> tuple[Any, ...]:
     """Return what is equal for plain tensors that lie over the same memory in the same way."""
     return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def places_of(tensors: Sequence[Tensor]) -> tuple[list[Any], ...]:
+    """Return a list for each part of `place_of`, which is quicker for many tensors."""
+    return tuple([*map(part, tensors)] for part in (_data_ptr, Tensor.size, Tensor.stride))
 
 
 def place_check(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool]:

@@ -23,10 +23,14 @@ from .._compat import dtensors, exports, storages, tensor_watches, torch_private
 from .._core import memory, threads
 from .._core.grads import are_present, grad_of, set_grads
 from .._graphs import lent_storages
+from .._tracing.behaviour import lost_by_a_copy
+from .._tracing.python_trace import Refusal
 from ..errors import CaptureError, Cause, Mismatch
 
 _numbers = itertools.count()
 _OTHERS = Mismatch(Cause.ORDER, "other parameters have a gradient when it begins")
+_ENTANGLED = Mismatch(Cause.STRUCTURE, "some gradients share memory, or are not dense")
+_ALTERED = Mismatch(Cause.SIDE_EFFECT, "it sets `.data` or another attribute of a gradient")
 REPLACED = Mismatch(Cause.PARAMETER, "the gradients that it adds to were replaced")
 
 
@@ -50,7 +54,10 @@ class GradBuffers:
         #: An alias that the program has set an attribute on is never handed out again.
         self._attributes = list(map(vars, self.aliases))
         self._idle, self._has_streams = self._references(), False
-        self._can_watch = not is_sharded and tensor_watches.are_worth_it(len(statics))
+        self._first_places = self._places()
+        self._can_watch = tensor_watches.are_worth_it(len(statics)) and all(
+            map(tensor_watches.can_watch, statics)
+        )
         self._watches: dict[bool, Callable[[], bool]] = {}
 
     def is_as_watched(self, is_lent: bool) -> bool:
@@ -64,39 +71,27 @@ class GradBuffers:
             watch = tensor_watches.of_references(self.aliases, self._storages, leaves)
             self._watches[bool(leaves)] = watch
 
-    def is_idle(self) -> bool:
-        """Say whether nothing refers to any of the aliases, or to their memory."""
-        if self.is_as_watched(False):
-            return True
-        if is_idle := self._references() == self._idle and not self._has_streams:
-            self.watch()
-        return is_idle
+    def displaced(self) -> Collection[int]:
+        """Return the positions of the aliases that the program has given other data or strides."""
+        if (now := self._places()) == self._first_places:
+            return ()
+        return {*_differing(now, self._first_places, range(len(self.aliases)))}
 
-    def take_back(self, leaves: Sequence[Tensor], others: Iterable[Tensor]) -> bool:
-        """Give leaves other gradients, if they have all the aliases and nothing else has any.
-        Then no program can tell that its gradients are other tensors now."""
-        numbers = [*map(id, map(grad_of, leaves))]
-        if len(numbers) != len(self.aliases) or {*numbers} != {*map(id, self.aliases)}:
-            return False
-        set_grads(leaves, others)
-        if self.is_idle():
-            return True
-        set_grads(leaves, map({id(each): each for each in self.aliases}.get, numbers))
-        return False
+    def take_back(self, leaves: dict[int, Tensor], others: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Give each leaf the one of `others` at its key, if it has an alias that nothing else has.
+        No program can tell that such a gradient is another tensor now. Return the other leaves."""
+        own = dict(zip(map(id, self.aliases), itertools.count()))
+        found = zip(leaves, map(own.get, map(id, map(grad_of, leaves.values()))), strict=True)
+        lent = {position: key for key, position in found if position is not None}
+        set_grads(map(leaves.__getitem__, lent.values()), map(others.__getitem__, lent.values()))
+        for position in self._in_use(lent):
+            leaves[lent.pop(position)].grad = self.aliases[position]
+        return {key: leaves[key] for key in leaves.keys() - lent.values()}
 
-    def recall(self, positions: Sequence[int] | None = None) -> None:
+    def recall(self, positions: Collection[int] | None = None) -> None:
         """Give memory of their own to the aliases that anything refers to, and make new ones."""
-        if self.is_idle():
-            return
-        now = self._references()
-        self._move_out(
-            [
-                at
-                for at in (range(len(self.statics)) if positions is None else positions)
-                if lent_storages.has_streams(self._storages[at])
-                or any(counts[at] != idle[at] for counts, idle in zip(now, self._idle, strict=True))
-            ]
-        )
+        if in_use := self._in_use(range(len(self.aliases)) if positions is None else positions):
+            self._move_out(in_use)
 
     def before_export(self, storage: UntypedStorage) -> None:
         with threads.locked():
@@ -105,6 +100,17 @@ class GradBuffers:
     def on_stream(self, storage: UntypedStorage, stream: torch.cuda.Stream) -> None:
         lent_storages.note_stream(storage, stream)
         self._has_streams = True
+
+    def _in_use(self, positions: Collection[int]) -> list[int]:
+        """Return those whose alias the program refers to, has marked or has displaced."""
+        if self.is_as_watched(False):
+            return []
+        if (now := self._references()) == self._idle and not self._has_streams:
+            self.watch()
+            return []
+        changed = {*_differing(now, self._idle, positions)}
+        streamed = (at for at in positions if lent_storages.has_streams(self._storages[at]))
+        return sorted(changed.union(streamed))
 
     def _move_out(self, positions: Sequence[int]) -> None:
         if positions and storages.swap_memory is not None:
@@ -125,12 +131,20 @@ class GradBuffers:
     def _storage_for(self, static: Tensor) -> UntypedStorage:
         return lent_storages.over(static.untyped_storage(), (static, self._owner), self)
 
-    def _references(self) -> tuple[list[int], ...]:
-        in_python = list(map(sys.getrefcount, self.aliases))
-        in_torch = list(map(torch_private.use_count, self.aliases))
-        of_memory = [count() for count in self._counters], [*map(sys.getrefcount, self._storages)]
-        counts = in_python, in_torch, *of_memory, [*map(len, self._attributes)]
-        return (*counts, list(map(sys.getrefcount, self._shards))) if self._shards else counts
+    def _references(self) -> tuple[list[Any], ...]:
+        aliases = self.aliases
+        objects: list[list[Any]] = [aliases, self._storages, *filter(None, [self._shards])]
+        return (
+            *([*map(sys.getrefcount, each)] for each in objects),
+            [*map(weakref.getweakrefcount, aliases)],
+            [*map(torch_private.use_count, aliases)],
+            [count() for count in self._counters],
+            [*map(len, self._attributes)],
+            *self._places(),
+        )
+
+    def _places(self) -> tuple[list[Any], ...]:
+        return memory.places_of(self._shards or self.aliases)
 
     def _alias(self, position: int) -> Tensor:
         static = self.statics[position]
@@ -139,8 +153,26 @@ class GradBuffers:
             return self._wrappers[position](local)
 
 
+def _differing(
+    now: Sequence[list[Any]], before: Sequence[list[Any]], positions: Iterable[int]
+) -> Iterator[int]:
+    rows = [pair for pair in zip(now, before, strict=True) if pair[0] != pair[1]]
+    return (at for at in positions if any(new[at] != old[at] for new, old in rows))
+
+
 def _data_of(leaf: Any) -> Tensor:
     return dtensors.local_data(leaf.grad)
+
+
+def _are_entangled(leaves: Iterable[Tensor]) -> bool:
+    """Say whether copies of their gradients would not behave as the gradients do."""
+    grads = list(map(_data_of, leaves))
+    return not all(map(memory.is_plain, grads)) or memory.any_overlap(grads)
+
+
+def _is_altered(grad: Tensor, data: Tensor, attributes: dict[str, Any]) -> bool:
+    before, now = ({(name, id(each[name])) for name in each} for each in (attributes, vars(grad)))
+    return memory.place_of(grad) != memory.place_of(data) or now != before
 
 
 def _layout_of(grad: Tensor) -> tuple[object, ...]:
@@ -202,6 +234,8 @@ class StepGradients:
             raise CaptureError("A gradient is no plain, dense tensor.")
         # Clipping and an optimizer list the same leaves in different orders.
         moved = sorted(filter(self._needs_a_home, present), key=id)
+        if moved and _are_entangled(present):
+            raise Refusal(_ENTANGLED)
         #: The leaves whose gradient goes to the home, each with its position there.
         self._moved = [(leaf, at) for at, leaf in enumerate(moved)]
         key = tuple((id(leaf), *_layout_of(_data_of(leaf))) for leaf in moved)
@@ -219,6 +253,9 @@ class StepGradients:
         accumulators of earlier steps, which belong to a stream that a capture must not touch."""
         torch.clear_autocast_cache()  # It holds weak references, which forbid a swap.
         with contextlib.ExitStack() as stack:
+            present = (dtensors.local_data(grad) for grad in self._first if grad is not None)
+            self._intact = [(grad, grad.data, dict(vars(grad))) for grad in present]
+            stack.callback(self._repair)
             for leaf, grad in zip(self.leaves, self._first, strict=True):
                 if not isinstance(leaf, Tensor):
                     stack.callback(setattr, leaf, "grad", leaf.grad)  # type: ignore[unreachable]
@@ -240,6 +277,10 @@ class StepGradients:
         self._last = list(map(grad_of, self.leaves))
         for grad in (each for each in self._last if each is not None):
             dtensors.completed(grad)
+        known = {id(grad) for grad in self._first}
+        made = [grad for grad in self._last if id(grad) not in known]
+        if lost_by_a_copy(made) or any(itertools.starmap(_is_altered, self._intact)):
+            raise Refusal(_ALTERED)
 
     def finish(
         self,
@@ -310,6 +351,8 @@ class StepGradients:
         if self._fixed and not self._are_in_place(list(map(self._fixed_data, self._fixed))):
             self._shared.outdated.add(self._number)
             return REPLACED
+        if self._away() and _are_entangled([*self._fixed, *(leaf for leaf, _ in self._moved)]):
+            return _ENTANGLED
         return None
 
     def share_memory_with(self, tensors: Sequence[Tensor]) -> bool:
@@ -330,9 +373,8 @@ class StepGradients:
         `mismatch` must just have found nothing."""
         if self._are_as_published:
             return
-        aliases = self._home.aliases
-        if away := [(leaf, at) for leaf, at in self._moved if leaf.grad is not aliases[at]]:
-            self._bring_home(*zip(*away, strict=True))
+        if away := self._away():
+            self._bring_home(away)
         set_grads(self._dropped)
         self.recall()
 
@@ -356,21 +398,35 @@ class StepGradients:
         pairs = zip(self._receivers, self._positions, strict=True)
         return {id(leaf): self._made.statics[at] for leaf, at in pairs}
 
-    def _bring_home(self, leaves: Sequence[Tensor], positions: Sequence[int]) -> None:
-        home, self._visitors = self._home, []
-        home.recall(positions)
+    def _repair(self) -> None:
+        """Undo what the step has done to the gradients as objects."""
+        for grad, data, attributes in self._intact:
+            if _is_altered(grad, data, attributes):
+                grad.data = data
+                vars(grad).clear()
+                vars(grad).update(attributes)
+        del self._intact
+
+    def _away(self) -> dict[int, Tensor]:
+        """Return, by their position in the home, the leaves whose gradient is not there."""
+        if not self._moved:
+            return {}
+        homes, displaced = self._home.aliases, self._home.displaced()
+        return {at: p for p, at in self._moved if p.grad is not homes[at] or at in displaced}
+
+    def _bring_home(self, away: dict[int, Tensor]) -> None:
+        home, asked = self._home, set[GradBuffers]()
+        home.recall(away)
         with torch.no_grad():
-            targets = [home.statics[at] for at in positions]
-            torch_private.foreach_copy(targets, list(map(_data_of, leaves)))
-        lender = _lender_of(leaves[0])
-        if lender is not None and lender.take_back(leaves, (home.aliases[at] for at in positions)):
-            return
-        # Those that are the program's own stay its gradients, and get the result back.
-        for leaf, at in zip(leaves, positions, strict=True):
-            if self._shared.has_lent and not self._stays(leaf):
-                leaf.grad = home.aliases[at]
-            elif self._writes_home and _data_of(leaf).untyped_storage() not in self._targets:
-                self._visitors.append((_data_of(leaf), at))
+            targets = [home.statics[at] for at in away]
+            torch_private.foreach_copy(targets, list(map(_data_of, away.values())))
+        for at in list(away):
+            if at in away and (lender := _lender_of(away[at])) and lender not in asked:
+                asked.add(lender)
+                away = lender.take_back(away, home.aliases)
+        # The rest are the program's own. They stay its gradients, and get the result back.
+        own = ((_data_of(leaf), at) for at, leaf in away.items() if self._writes_home)
+        self._visitors = [each for each in own if each[0].untyped_storage() not in self._targets]
 
     def _needs_a_home(self, leaf: Tensor) -> bool:
         return self._shared.needs_homes or not self._stays(leaf)
