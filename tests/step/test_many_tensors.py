@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from te_graph_runtime._compat import tensor_watches
-from te_graph_runtime._steps import gradients
+from te_graph_runtime._steps import grad_buffers
 from tests.steps import compared, losses, plain_step, state_of
 from tests.support import DEVICE, WIDTH, randn
 
@@ -81,14 +81,14 @@ def test_a_change_between_two_replays(change):
 
 @pytest.mark.parametrize("clears", [False, True])
 def test_a_steady_step_asks_no_gradient_for_its_references(clears, monkeypatch):
-    asked, real = [], gradients.GradBuffers._references
+    asked, real = [], grad_buffers.GradBuffers._references
 
     def program(wrap):
         model, optimizer, step = training(wrap)
         for at in range(12):
             if at == 8 and hasattr(step, "stats"):
                 spy = lambda buffers: asked.append(at) or real(buffers)  # noqa: B023, E731
-                monkeypatch.setattr(gradients.GradBuffers, "_references", spy)
+                monkeypatch.setattr(grad_buffers.GradBuffers, "_references", spy)
             if clears:
                 optimizer.zero_grad()
             step(randn())

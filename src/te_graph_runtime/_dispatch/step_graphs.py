@@ -10,7 +10,8 @@ from torch import Tensor
 from .._core import threads
 from .._graphs.pool import Pool
 from .._steps.arguments import StepCall
-from .._steps.gradients import REPLACED, SharedGradients
+from .._steps.grad_buffers import SharedGradients
+from .._steps.gradients import REPLACED
 from .._steps.replay import StepGraph
 from .._steps.survey import StepSurvey
 from ..errors import Cause, Mismatch

@@ -39,7 +39,8 @@ from .._tracing.storage_log import StorageLog
 from ..errors import PACKAGE, CaptureError
 from . import batch_norm, previews, wrappers
 from .arguments import StaticInputs, StepCall
-from .gradients import SharedGradients, StepGradients
+from .grad_buffers import SharedGradients
+from .gradients import StepGradients
 from .optimizer_calls import intercepted
 from .optimizers import CapturedUpdate, OptimizerWatch
 from .reduction import ASKS_THE_RANKS, CapturedReduction
