@@ -64,7 +64,7 @@ MEDDLING = {
 
 
 @pytest.mark.filterwarnings("ignore:grad and param do not obey")
-@pytest.mark.parametrize("depth", [2, tensor_watches.MANY // 2])
+@pytest.mark.parametrize("depth", [2, tensor_watches.MANY_REFERRED_TO])
 @pytest.mark.parametrize("parts", [1, 2])
 def test_a_gradient_that_the_program_touches_in_between(parts, depth):
     def program(wrap):

@@ -20,8 +20,8 @@ from . import modes, storages
 from .host_memory import WORD, Fields, WordWatch, word, words
 
 _C: Any = torch._C
-#: It is quicker to ask fewer tensors than this.
-MANY = 64
+#: It is quicker to ask fewer tensors than this for their layouts, or for their references too.
+MANY, MANY_REFERRED_TO = 64, 8
 #: With more dimensions than this, a tensor's sizes lie outside its ``TensorImpl``.
 _INLINE_DIMENSIONS = 5
 #: Python's objects begin with their count of references, and in torch's it follows the vtable.
@@ -51,8 +51,8 @@ def can_watch(tensor: Any) -> bool:
     return bool(tensor.dim() <= _INLINE_DIMENSIONS)
 
 
-def are_worth_it(count: int) -> bool:
-    return count >= MANY and _positions() is not None
+def are_worth_it(count: int, least: int = MANY) -> bool:
+    return count >= least and _positions() is not None
 
 
 def of_layouts(tensors: Sequence[Tensor], at: Any = None) -> Callable[[], bool]:

@@ -61,9 +61,8 @@ class GradBuffers:
         self._attributes = list(map(vars, self.aliases))
         self._idle, self._has_streams = self._references(), False
         self._first_places = self._places()
-        self._can_watch = tensor_watches.are_worth_it(len(statics)) and all(
-            map(tensor_watches.can_watch, statics)
-        )
+        are_many = tensor_watches.are_worth_it(len(statics), tensor_watches.MANY_REFERRED_TO)
+        self._can_watch = are_many and all(map(tensor_watches.can_watch, statics))
         self._watches: dict[bool, Callable[[], bool]] = {}
 
     def is_as_watched(self, is_lent: bool) -> bool:
