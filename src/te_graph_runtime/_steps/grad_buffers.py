@@ -24,7 +24,6 @@ class SharedGradients:
         self.patience = patience
         #: Those of the graph that was launched last.
         self.lent: GradBuffers | None = None
-        self.has_lent = False
         #: The numbers of the graphs whose gradients have been replaced.
         self.outdated: set[int] = set()
         self.homes: MutableMapping[object, GradBuffers] = weakref.WeakValueDictionary()
@@ -95,8 +94,7 @@ class GradBuffers:
 
     def recall(self, positions: Collection[int] | None = None) -> None:
         """Give memory of their own to the aliases that anything refers to, and make new ones."""
-        if in_use := self._in_use(range(len(self.aliases)) if positions is None else positions):
-            self._move_out(in_use)
+        self._move_out(self._in_use(range(len(self.aliases)) if positions is None else positions))
 
     def before_export(self, storage: UntypedStorage) -> None:
         with threads.locked():
@@ -118,9 +116,11 @@ class GradBuffers:
         return sorted(changed.union(streamed))
 
     def _move_out(self, positions: Sequence[int]) -> None:
-        if positions and storages.swap_memory is not None:
+        if not positions:
+            return
+        if storages.swap_memory is not None:
             lent_storages.move_out([self._storages[at] for at in positions])
-        self._watches = {} if positions else self._watches
+        self._watches = {}
         for at in positions:
             if storages.swap_memory is None:
                 local = dtensors.local_shard(self.aliases[at])

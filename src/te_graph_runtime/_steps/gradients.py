@@ -238,7 +238,7 @@ class StepGradients:
         for leaf, grad in self._others:
             leaf.grad = grad
         if self._receivers:
-            self._shared.lent, self._shared.has_lent = self._made, True
+            self._shared.lent = self._made
         if self._only_renews:
             self._made.watch(self.leaves)
 
