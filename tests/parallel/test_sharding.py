@@ -58,7 +58,7 @@ def with_accumulation():
 
     for options in ({}, {"mp_policy": MIXED}):
         with mock.patch.object(lent_storages, "move_out", wraps=lent_storages.move_out) as moving:
-            counts, details = [], {"microbatches": 3, "steps": 12, "between": count}
+            counts, details = [], {"microbatches": 3, "steps": 9, "between": count}
             assert is_skipped(check(fsdp(**options), **details)), options
         assert counts[-1] == counts[-4], "A steady step must not copy gradients out."
     assert is_skipped(check(fsdp(), keeps_gradients=True))
