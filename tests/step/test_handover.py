@@ -125,6 +125,47 @@ def test_gradients_that_share_memory(start):
     compared(program)
 
 
+def test_gradients_that_a_step_leaves_in_the_same_memory():
+    def program(wrap):
+        first, second = (nn.Parameter(randn(WIDTH)) for _ in range(2))
+
+        @wrap
+        def step(x):
+            first.grad = second.grad = None
+            (first * x).square().sum().backward()
+            second.grad = first.grad.detach()
+
+        history = [step(randn(WIDTH)) or (first.grad, second.grad) for _ in range(24)]
+        for kept, _ in history:
+            kept.neg_()
+        return history
+
+    compared(program)
+
+
+@pytest.mark.parametrize("marked", [range(20, 24), range(20), range(0, 40, 3)], ids=str)
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_step_that_reads_a_mark_on_a_gradient(marked, is_replaced):
+    def program(wrap):
+        weight, history = nn.Parameter(randn(WIDTH)), []
+        weight.grad = randn(WIDTH)
+
+        @wrap
+        def scale():
+            weight.grad.mul_(getattr(weight.grad, "factor", 0.9))
+
+        for at in range(40):
+            weight.grad = randn(WIDTH) if is_replaced else weight.grad
+            vars(weight.grad).pop("factor", None)
+            if at in marked:
+                weight.grad.factor = 1.25
+            scale()
+            history.append(weight.grad.clone())
+        return history
+
+    compared(program, audit=False)
+
+
 @pytest.mark.parametrize("options", [{"parts": 2}, {"set_to_none": False}], ids=str)
 def test_gradients_that_are_added_to(options):
     def program(wrap):

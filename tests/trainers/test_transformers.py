@@ -315,6 +315,17 @@ def with_a_child_that_is_not_registered(trainer):
     trainer.add_callback(Later())
 
 
+def with_a_layer_that_gets_another_dict(trainer):
+    class Later(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 9:
+                bias = nn.Parameter(layer.bias.detach().clone())
+                layer.__dict__ = vars(layer) | {"_parameters": layer._parameters | {"bias": bias}}
+
+    layer = trainer.model.transformer.ln_f
+    trainer.add_callback(Later())
+
+
 def with_gradients_that_are_kept(trainer):
     trainer.model.zero_grad = functools.partial(trainer.model.zero_grad, set_to_none=False)
 
@@ -327,6 +338,7 @@ def with_gradients_that_are_kept(trainer):
         with_a_layer_that_gets_another_class,
         with_a_mode_switch_that_poses_as_torchs,
         with_a_child_that_is_not_registered,
+        with_a_layer_that_gets_another_dict,
         with_gradients_that_are_kept,
     ],
 )

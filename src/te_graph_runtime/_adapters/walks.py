@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._compat import torch_private, trainers
+from .._compat import object_watches, torch_private, trainers
 from .._compat.dict_versions import DictWatch
 from .._core.grads import are_present, grad_of, set_grads
 from .._core.patching import MISSING, GraphedForward
@@ -37,7 +37,6 @@ class Walks:
 
     def train(self, own: Callable[..., Any], mode: Any = True) -> Any:
         self._refresh()
-        self._classes = {*map(type, self._modules)}
         if self._mode is mode and self._is_in_that_mode() and self._are_plain(*_OF_TRAIN):
             return self._model
         self._mode = mode
@@ -83,6 +82,7 @@ class Walks:
         #: The first so many of the modules may get stand-ins.
         self._modules, self._owners = [*dict.fromkeys((*owners, *modules))], len(owners)
         self._tables, self._classes = list(map(vars, self._modules)), {*map(type, self._modules)}
+        self._are_the_same = object_watches.of_classes_and_dicts(self._modules, self._modules)
         self._names, self._parts = self._contents()
         self._parameters = [each for each in self._parts if isinstance(each, Tensor)]
         self._answers: dict[Hashable, list[Any]] = {}
@@ -105,6 +105,8 @@ class Walks:
         return [*_chain(registries)], [*_chain(each.values() for each in registries)]
 
     def _refresh(self) -> None:
+        if not self._are_the_same():
+            return self._look()
         own = self._registries(self._owners)
         if self._watch.changed() or any(map(operator.is_not, own, self._own)):
             names, parts = self._contents()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -143,15 +144,17 @@ class Layout(NamedTuple):
             words = "it asks which of its arguments are the same tensor, and that has changed"
         elif self.forms is not None and list(map(form_of, tensors)) != self.forms:
             words = "an argument has another class or another order in memory than its sample"
-        elif self.attributes and (name := next(self._found_on(tensors), None)):
+        elif self.attributes and (name := attribute_among(self.attributes, tensors)):
             words = f"an argument has the attribute `{name}`, which a graph does not copy"
         else:
             return None
         return Mismatch(Cause.STRUCTURE, words)
 
-    def _found_on(self, tensors: Sequence[Tensor]) -> Iterator[str]:
-        names = (name for tensor in tensors for name in vars(tensor))
-        return (name for name in names if name in self.attributes or "__dict__" in self.attributes)
+
+def attribute_among(asked: Collection[str], tensors: Iterable[Tensor]) -> str | None:
+    """Return an attribute that one of the tensors has, and that a trace has asked about."""
+    names = itertools.chain.from_iterable(map(vars, tensors))
+    return next((name for name in names if name in asked or "__dict__" in asked), None)
 
 
 def aliases_among(identities: Iterable[int]) -> list[int]:

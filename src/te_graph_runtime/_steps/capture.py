@@ -145,6 +145,8 @@ class StepCapture:
             survey.behaviour.extend(behaviour)
             if len(behaviour.reads.all) > known_reads:
                 survey.adopt(survey.behaviour)
+        uses_grads = survey.behaviour.uses_grads
+        self._gradients.guard_attributes(survey.behaviour.tensor_attributes if uses_grads else ())
         for position, tensor in enumerate(self._inputs.tensors):
             is_seen = not survey.behaviour.compiled and self._may_be_written(tensor)
             if is_seen or torch_private.version_of(tensor) != versions[position]:

@@ -20,6 +20,7 @@ from torch import Tensor, UntypedStorage
 from .._compat import dtensors, exports, storages, torch_private
 from .._core import memory
 from .._core.grads import are_present, grad_of, set_grads
+from .._core.signature import attribute_among
 from .._tracing.behaviour import lost_by_a_copy
 from .._tracing.python_trace import Refusal
 from ..errors import CaptureError, Cause, Mismatch
@@ -29,6 +30,7 @@ _numbers = itertools.count()
 _OTHERS = Mismatch(Cause.ORDER, "other parameters have a gradient when it begins")
 _ENTANGLED = Mismatch(Cause.STRUCTURE, "some gradients share memory, or are not dense")
 _ALTERED = Mismatch(Cause.SIDE_EFFECT, "it sets `.data` or another attribute of a gradient")
+_MARKED = Mismatch(Cause.STRUCTURE, "it reads an attribute that was set on a gradient")
 REPLACED = Mismatch(Cause.PARAMETER, "the gradients that it adds to were replaced")
 
 
@@ -130,6 +132,15 @@ class StepGradients:
         made = [grad for grad in self._last if id(grad) not in known]
         if lost_by_a_copy(made) or any(itertools.starmap(_is_altered, self._intact)):
             raise Refusal(_ALTERED)
+        distinct = {id(grad): dtensors.local_data(grad) for grad in made if grad is not None}
+        if memory.any_overlap(list(filter(memory.is_plain, distinct.values()))):
+            raise Refusal(_ENTANGLED)  # They would part when they move out.
+
+    def guard_attributes(self, asked: Collection[str]) -> None:
+        """The step has looked for these on tensors that may be gradients."""
+        self._asked = asked
+        if self._are_marked():
+            raise Refusal(_MARKED)
 
     def finish(
         self,
@@ -197,6 +208,8 @@ class StepGradients:
             return None
         if [*are_present(map(grad_of, self.leaves))] != self._present:
             return _OTHERS
+        if self._asked and self._are_marked():
+            return _MARKED
         if self._fixed and not self._are_in_place(list(map(self._fixed_data, self._fixed))):
             self._shared.outdated.add(self._number)
             return REPLACED
@@ -255,6 +268,10 @@ class StepGradients:
                 vars(grad).clear()
                 vars(grad).update(attributes)
         del self._intact
+
+    def _are_marked(self) -> bool:
+        grads = itertools.compress(map(grad_of, self.leaves), self._present)
+        return attribute_among(self._asked, grads) is not None
 
     def _away(self) -> dict[int, Tensor]:
         """Return, by their position in the home, the leaves whose gradient is not there."""
