@@ -86,8 +86,10 @@ def unrest(root: Any) -> str | None:
     state = root._get_fsdp_state()
     if not state._state_ctx.all_states:
         return None  # Its first pass changes its books.
-    if state._comm_ctx.post_forward_order or not all(g.is_sharded for g in groups_of(root)):
-        return "is unsharded, as after a forward with no backward"
+    if state._comm_ctx.post_forward_order:
+        return "has had a forward with no backward"
+    if not all(group.is_sharded for group in groups_of(root)):
+        return "is unsharded"
     values = [value for holder in holders_of(root) for value in vars(holder).values()]
     return "has an event to wait for" if _have_an_event(values) else None
 

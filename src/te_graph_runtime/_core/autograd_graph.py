@@ -13,9 +13,26 @@ from .._compat import torch_private
 from .memory import is_plain
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """Unlike ``Tensor.is_leaf``, this also answers for a view such as those of ``split`` whose
+    base has changed since, as a flat parameter does in each update. A program may keep one."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def node_of(tensor: Tensor) -> Any:
+    """Return its ``grad_fn``, or None for such a view, which no backward can go through."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
     """Yield once each node that the outputs' gradients reach."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
+    pending: list[Any] = list(map(node_of, outputs))
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
@@ -27,7 +44,7 @@ def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
 def awaits_a_backward(tensor: Tensor) -> bool:
     """Say whether a tensor has a history that no backward has used up."""
     is_spent = any(map(torch_private.has_freed_its_buffers, nodes_behind([tensor])))
-    return tensor.grad_fn is not None and not is_spent
+    return node_of(tensor) is not None and not is_spent
 
 
 def sources_among(outputs: Sequence[Tensor]) -> dict[int, list[int]]:

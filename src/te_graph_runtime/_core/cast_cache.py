@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._compat import cuda, modes, torch_private
 from ..errors import Cause, Mismatch
 from . import memory
+from .autograd_graph import is_leaf
 
 OLD_CASTS = Mismatch(
     Cause.OLD_CASTS, "autocast still has its casts of the weights from before an optimizer's step"
@@ -99,7 +100,7 @@ def note_update(optimizer: Any) -> None:
 
 def is_cached(tensor: Tensor) -> bool:
     """Say whether autocast keeps its casts of a tensor."""
-    is_a_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
+    is_a_weight = tensor.requires_grad and is_leaf(tensor) and tensor.dtype is torch.float32
     return is_a_weight and tensor.device.type == cuda.TYPE
 
 

@@ -76,7 +76,7 @@ FOR_MODELS: Advice = {
     Cause.HOOK: "A larger part is graphed once that hook is gone",
     Cause.ORDER: "Run a forward that gets no backward under torch.no_grad()",
     Cause.MEMORY: "Raise memory_budget if the GPU has room, or pad to fewer shapes",
-    Cause.COLLECTIVE: "To graph collectives too, give graph_layers a run on every rank",
+    Cause.COLLECTIVE: "docs/ranks.md says which collectives replay",
     Cause.TRANSFORM: "Calls outside that context replay",
     **dict.fromkeys((Cause.NO_GAIN, Cause.OVERLAP), "Nothing needs to change"),
     **dict.fromkeys(
@@ -87,7 +87,7 @@ FOR_MODELS: Advice = {
 }
 FOR_STEPS: Advice = {
     **FOR_MODELS,
-    **dict.fromkeys((Cause.COLLECTIVE, Cause.UNSETTLED), "docs/ranks.md says which steps replay"),
+    Cause.UNSETTLED: "docs/ranks.md says which steps replay",
     Cause.OPTIMIZER: "docs/graph_step.md lists the optimizers whose step replays",
     Cause.TRAINER: "Upgrade te-graph-runtime, or use a release that docs/graph_trainer.md lists",
 }

@@ -80,7 +80,8 @@ def of_step(runner: LiveStep) -> str:
     lines += _of_live(runner.live, obstacles, [])
     for tree in runner.units.trees:
         if any(u.stats.replays or u.learner.reasons.keys() - {Cause.OVERLAP} for u in tree.used):
-            lines += ["Modules:", textwrap.indent(of_model(tree), "  ")]
+            owners = ", ".join(type(root).__name__ for root in tree.roots)
+            lines += [f"Modules of {owners}:", textwrap.indent(of_model(tree), "  ")]
     return "\n".join([*lines, *runner.remarks()])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.autograd_graph import node_of
 from .._steps.wrappers import wrappers_among
 from .._tape.account import Account
 from .._tape.binding import Binding, Lifetimes
@@ -234,7 +235,7 @@ class SegmentGraphs:
             for read in program.reads:
                 read.forecast = read.forecast or Forecast()
             family.awaits, family.lifetimes = bool(awaiting), Lifetimes(tensors)
-            with_history = (at for at, ref in enumerate(program.outputs) if into[ref].grad_fn)
+            with_history = (at for at, ref in enumerate(program.outputs) if node_of(into[ref]))
             family.spent = [] if awaiting else list(with_history)
 
     def _bind(

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import memory, trees
+from .._core import autograd_graph, memory, trees
 from .._core.patching import MISSING
 from .._tracing.ledger import Change, Place, Store
 from ..errors import Cause, Mismatch, ReplayError
@@ -132,7 +132,7 @@ class StoredState:
 
 
 def has_a_history(value: Any) -> bool:
-    return any(tensor.grad_fn is not None for tensor in trees.all_tensors(value))
+    return not all(map(autograd_graph.is_leaf, trees.all_tensors(value)))
 
 
 def with_histories(result: Any, stored: Sequence[Any]) -> Any:

@@ -20,6 +20,7 @@ from .._compat import cuda, te, torch_private
 from .._core import arguments, memory, trees
 from .._core.autograd_graph import nodes_behind
 from .._graphs import delayed_wgrad
+from .._graphs.module_state import has_a_history
 from .._tracing import generator_roles, ledger, operator_trace
 from .._tracing.behaviour import Behaviour, lost_by_a_copy
 from .._tracing.ledger import Change, Store
@@ -305,7 +306,7 @@ class Exploration:
         traced.lost_output = lost_by_a_copy(made)
         if not is_other:
             for change in filter(traced.is_carried, traced.changes):
-                if any(each.grad_fn is not None for each in trees.all_tensors(change.previous)):
+                if has_a_history(change.previous):
                     _require_fixed_size(change)  # A gradient would flow into the call before.
             histories = [change.value for change in findings.histories(traced.changes)]
             flowing = trees.flatten((result, histories))[0]
@@ -421,10 +422,9 @@ def _require_fixed_size(change: Change) -> None:
 
 def _leaks(traced: TracedPass, collects: bool) -> bool:
     """Say whether memory that a pass made is alive, other than where it was seen to store it."""
-    stored = trees.all_tensors([change.value for change in traced.changes])
-    if any(tensor.grad_fn is not None for tensor in stored):
+    if has_a_history(stored := [change.value for change in traced.changes]):
         return False  # That keeps activations.
-    known = _storages([change.value for change in traced.changes])
+    known = _storages(stored)
     for collect in (bool, gc.collect)[: 1 + collects]:
         collect()
         if not any(s.nbytes() and s not in known for s in traced.memory.made):

@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from .._compat import torch_private
-from .._core.autograd_graph import nodes_behind
+from .._core.autograd_graph import node_of, nodes_behind
 from .eager_graph import EagerGraph, Grads
 
 #: Up to this many gradients get a node each, so that a backward from one reaches no other.
@@ -40,7 +40,7 @@ class Outputs:
     def alive(self) -> dict[int, Tensor]:
         """Return those that still exist as the call has returned them."""
         found = ((i, tensor(), self.places[i][0]()) for i, tensor in self._tensors.items())
-        return {i: t for i, t, node in found if t is not None and node and t.grad_fn is node}
+        return {i: t for i, t, node in found if t is not None and node and node_of(t) is node}
 
     def get(self, index: int) -> Tensor | None:
         return self._tensors[index]() if index in self._tensors else None
@@ -49,7 +49,7 @@ class Outputs:
 def note_move(old: Tensor, new: Tensor) -> None:
     """The contents of a tensor have been moved to another object. If it is an output, that object
     is the one to watch."""
-    outputs = getattr(getattr(new.grad_fn, "call", None), "outputs", None)
+    outputs = getattr(getattr(node_of(new), "call", None), "outputs", None)
     if type(outputs) is Outputs:
         outputs._tensors |= {i: weakref.ref(new) for i, t in outputs._tensors.items() if t() is old}
 

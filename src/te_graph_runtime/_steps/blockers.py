@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import cuda, fsdp2, modes, node_hooks, torch_private
-from .._core import memory, trees
+from .._core import autograd_graph, memory, trees
 from .._graphs import accumulators
 from .._tracing import known_code, reads
 from .._tracing.behaviour import Behaviour
@@ -39,7 +39,7 @@ def of_objects(
             return blocker
     if not all(map(memory.is_plain_locally, leaves)):
         return Mismatch(Cause.UNCAPTURABLE, "it has parameters of a tensor subclass")
-    if any(tensor.grad_fn is not None for tensor in tensors):
+    if not all(map(autograd_graph.is_leaf, tensors)):
         return Mismatch(Cause.STORED_HISTORY, "it uses or keeps a tensor with a history")
     if any(isinstance(each, torch.cuda.Event) for each in behaviour.objects):
         return Mismatch(Cause.SIDE_EFFECT, "it records an event")

@@ -200,7 +200,8 @@ class StepSurvey:
         self.leaves = [
             tensor
             for tensor in (self.tensors | updated | wrapped).values()
-            if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+            if (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+            and autograd_graph.is_leaf(tensor)
         ]
 
     def mismatch(self) -> Mismatch | None:

@@ -137,7 +137,7 @@ class Pending:
         """Return the token of a tensor that is new to the segment."""
         try:
             form = tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf
-        except RuntimeError:  # It is nested, or in a compressed layout.
+        except RuntimeError:  # It is nested, compressed, or a view whose base has changed.
             raise Unusual from None
         if tensor.is_sparse:
             raise Unusual

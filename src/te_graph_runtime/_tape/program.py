@@ -187,7 +187,7 @@ class Program:
 
     def awaiting(self, values: Mapping[Ref, Tensor]) -> list[Ref]:
         """Return the outputs of an eager run that await a backward."""
-        outputs = [ref for ref in self.outputs if values[ref].grad_fn is not None]
+        outputs = [ref for ref in self.outputs if autograd_graph.node_of(values[ref])]
         if self.end.effect is not Effect.BACKWARD:
             return outputs
         return [ref for ref in outputs if autograd_graph.awaits_a_backward(values[ref])]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._compat import modes
-from .._core import patching
+from .._core import autograd_graph, patching
 from .._core.patching import MISSING
 from . import reads
 from .reads import Source
@@ -247,5 +247,5 @@ def computed_for(root: nn.Module) -> dict[Place, Tensor]:
         Place.on(module, name): value
         for module in root.modules()
         for name, value in vars(module).items()
-        if type(value) is Tensor and value.grad_fn is not None
+        if type(value) is Tensor and not autograd_graph.is_leaf(value)
     }
