@@ -2,7 +2,8 @@
 
 A name is public if it is in the ``__all__`` of the package or of one of its public modules.
 Docstrings are in NumPy's style, without types. A page of the manual in double backquotes, such as
-``docs/correctness.md#direct-gradients``, becomes a link.
+``docs/correctness.md#direct-gradients``, becomes a link. Of the text that opens the docstring of a
+function or a class, the page has the first paragraph and the pointers to such pages.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ HEAD = f"""\
 Import these names from `{PACKAGE}`, or from the module that heads their section. The
 exceptions are {_NOT_EXPORTED}, which you get from a function or a handle.
 Importing the package imports neither torch nor Transformer Engine (TE) until you call something.
-The [glossary](concepts.md#glossary) defines the terms."""
+`help()` says more about each name, and the [glossary](concepts.md#glossary) defines the terms."""
 
 TAIL = f"""\
 ## `{PACKAGE}.graph`
@@ -89,7 +90,10 @@ def render() -> str:
     for module in modules:
         own = {n: getattr(module, n) for n in module.__all__ if n not in package.__all__}
         if own:
-            blocks += [f"## `{module.__name__}`", *_docstring(module.__name__, module)]
+            blocks += [
+                f"## `{module.__name__}`",
+                *_docstring(module.__name__, module, is_whole=True),
+            ]
             blocks += [block for group in _grouped(own).values() for block in _entries(group)]
     return "\n\n".join([*blocks, TAIL]) + "\n"
 
@@ -150,7 +154,7 @@ def _members(cls: type, owners: dict[object, str]) -> Iterator[str]:
 
 
 def _in_a_line(name: str, value: Any) -> str:
-    return " ".join(" ".join(_docstring(name, value)).split())
+    return " ".join(" ".join(_docstring(name, value, is_whole=True)).split())
 
 
 def _function(name: str, function: Any) -> Iterator[str]:
@@ -168,11 +172,13 @@ def _signature(parameters: Parameters) -> str:
     return ", ".join([*(str(p) for p in bare if p.default is p.empty), "..."])
 
 
-def _docstring(name: str, value: Any, parameters: Parameters | None = None) -> Iterator[str]:
+def _docstring(
+    name: str, value: Any, parameters: Parameters | None = None, is_whole: bool = False
+) -> Iterator[str]:
     if not value.__doc__:
         raise SystemExit(f"{name} is public, so it needs a docstring.")
     summary, *rest = _SECTION.split(inspect.cleandoc(value.__doc__))
-    yield _markdown(summary)
+    yield _markdown(summary if is_whole else _shortened(summary))
     for title, body in zip(rest[::2], rest[1::2], strict=True):
         items = {key: " ".join(_markdown(text).split()) for key, text in _ITEM.findall(body)}
         if title == "Parameters" and parameters is not None:
@@ -183,6 +189,11 @@ def _docstring(name: str, value: Any, parameters: Parameters | None = None) -> I
             yield from (f"**{title}** ({kind}): {text}" for kind, text in items.items())
         else:
             yield from (f"**{title}**", _markdown(body))
+
+
+def _shortened(text: str) -> str:
+    first, _, others = text.partition("\n\n")
+    return " ".join([first, *re.findall(r"See\s+``docs/\S+``[^.]*\.", others)])
 
 
 def _parameter_tables(name: str, items: Mapping[str, str], parameters: Parameters) -> Iterator[str]:
