@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from te_graph_runtime import graph_model
 from tests import entries
 from tests.entries import ENTRIES, Program, net
 from tests.steps import compared, state_of
@@ -58,3 +59,31 @@ def test_a_step_that_reads_them_after_the_update(views, is_live):
         return [step(randn(), given) for _ in range(24)], state_of(model)
 
     compared(program)
+
+
+def stale(views):
+    owner = nn.ParameterDict({"flat": nn.Parameter(randn(2 * WIDTH))})
+    view = views(owner)[0]
+    with torch.no_grad():
+        owner.flat.add_(1)
+    return view
+
+
+@pytest.mark.parametrize("entry", ENTRIES[1:])  # The first asks for `allow_unused_input`.
+@pytest.mark.parametrize("views", [split, sliced_without_grad])
+def test_a_forward_that_gets_one_and_detaches_it(views, entry):
+    def make():
+        model, view = net(lambda self, x, v: self.last(self.linear(x) * v.detach())), stale(views)
+        return Program(model, arguments=lambda x: (x, view), steps=16)
+
+    assert entries.replays(entries.compared(make, entry).launched)
+
+
+def test_a_forward_that_differentiates_one_raises_as_eager_does():
+    model = net(lambda self, x, v: self.last(self.linear(x) * v))
+    graphs = graph_model(model)
+    for _ in range(6):
+        model(randn(), randn(WIDTH).requires_grad_()).sum().backward()
+    assert graphs.stats.replays
+    with pytest.raises(RuntimeError, match="is a view and its base"):
+        model(randn(), stale(split)).sum().backward()

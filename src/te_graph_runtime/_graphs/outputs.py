@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._compat import cuda, torch_private
 from .._core import memory, trees
+from .._core.autograd_graph import node_of
 
 #: Makes one output from a call's roots and its inputs.
 Pick = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
@@ -83,7 +84,8 @@ def _sources(
     tensors: Sequence[Tensor], inputs: Sequence[Tensor], nodes: Sequence[object] | None = None
 ) -> list[_Source | None]:
     """Return where each tensor comes from; None for one on the host."""
-    unchanged = ((i, t) for i, t in enumerate(inputs) if t.grad_fn is (nodes[i] if nodes else None))
+    nodes = nodes or [None] * len(inputs)
+    unchanged = ((i, t) for i, t in enumerate(inputs) if node_of(t) is nodes[i])
     known = {id(t): _Source(True, i, t) for i, t in unchanged}
     views: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for tensor in filter(_is_plain_view, tensors):

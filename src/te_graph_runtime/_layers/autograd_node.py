@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import modes, torch_private
+from .._core.autograd_graph import node_of
 from .._core.threads import lock
 from .context import GraphState, ReplayContext
 
@@ -62,5 +63,5 @@ Node: Any = torch_private.direct_node_type(ReplayFunction)
 
 
 def is_from_inference_graph(tensor: Tensor) -> bool:
-    node: Any = tensor.grad_fn
+    node = node_of(tensor)
     return type(node) is Node and node.call.handle.state is GraphState.INFERENCE

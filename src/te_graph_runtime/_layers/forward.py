@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._compat import cuda, torch_private
 from .._core import memory
+from .._core.autograd_graph import as_an_input
 from .._core.signature import EVENT, REPLAY_KEYWORDS, STREAM
 from .._graphs.accumulators import Accumulators, with_accumulators
 from .._graphs.records import CapturedLayer
@@ -116,6 +117,10 @@ class ForwardReplay:
     def _run_with_node(
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Region | None
     ) -> tuple[Tensor, ...]:
+        try:
+            nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+        except RuntimeError:
+            return self._run_with_node(list(map(as_an_input, tensors)), kwargs, region)
         context = SteadyContext if self._pool.has_collectives else ReplayContext
         call, launch = context(self.handle, tensors, _hooks_registered()), self._launch_in_node
         if kwargs:
@@ -138,8 +143,7 @@ class ForwardReplay:
         for index, tensor in enumerate(tensors):
             if tensor.requires_grad:
                 needs_anchor = False
-                node: Any = tensor.grad_fn
-                if type(node) is autograd_node.Node:
+                if type(node := nodes[index]) is autograd_node.Node:
                     sources[index] = node.call, tensor.output_nr
         if needs_anchor:
             edges = (*edges, self._anchor)

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from .._compat import cuda, modes, switches, te, torch_private
 from .._core import fp8_state, memory, threads
+from .._core.autograd_graph import node_of
 from .._core.patching import assigned, patched
 from .._core.signature import FIRST_MICROBATCH
 from .._graphs import module_state, outputs
@@ -150,7 +151,7 @@ class Recomputer:
             graph = EagerGraph(inputs, leaves, is_connected)
             # The forward may write to its inputs, and to their state.
             given = [t.clone() if i in eager.written_inputs else t for i, t in enumerate(inputs)]
-            count, nodes = len(self._signature.specs), [each.grad_fn for each in given]
+            count, nodes = len(self._signature.specs), list(map(node_of, given))
             args, kwargs = self._signature.call_with(
                 [given[i] for i in eager.aliases or range(count)]
             )
