@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import itertools
+import math
 import os
 import pickle
 import weakref
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from te_graph_runtime import FallbackWarning, describe, graph_trainer
-from te_graph_runtime._compat import cuda, trainers
+from te_graph_runtime._compat import cuda, loss_filter, trainers
 from te_graph_runtime._dispatch import eager_cost
 from tests import launches, transformer_models
 from tests.ranks import on_ranks
@@ -177,6 +178,61 @@ def test_a_loss_of_ones_own_that_reads_the_step_and_logs(tmp_path):
             return loss
 
     assert compared(lambda: trainer_for(tmp_path, kind=Own, max_steps=20)).tier == WHOLE
+
+
+def spoiled(spoil):
+    """Return a class whose steps return what `spoil` makes of their loss and number."""
+
+    class Spoiled(transformers.Trainer):
+        def training_step(self, *args):
+            self.count = getattr(self, "count", 0) + 1
+            return spoil(super().training_step(*args), self.count)
+
+    return Spoiled
+
+
+def not_finite(loss, count):
+    return loss * {5: math.nan, 9: math.inf, 10: -math.inf, 17: math.nan}.get(count, 1.0)
+
+
+@pytest.mark.parametrize("has_the_filter", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_losses_that_are_not_finite(dtype, has_the_filter, tmp_path):
+    kind = spoiled(lambda loss, count: not_finite(loss, count).to(dtype))
+    options = {"logging_steps": 3, "max_steps": 12, "gradient_accumulation_steps": 2}
+
+    def make():
+        return trainer_for(tmp_path, kind=kind, logging_nan_inf_filter=has_the_filter, **options)
+
+    def run(trainer):
+        assert math.isfinite(trainer.train().training_loss) == has_the_filter
+
+    compared(make, run, 2e-2 if dtype is torch.bfloat16 else 1e-3)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_only_the_known_loop_is_spared_its_look_at_the_loss(is_known, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        loss_filter, "_is_the_known_loop", loss_filter._is_the_known_loop.__wrapped__
+    )
+    if not is_known:
+        monkeypatch.setattr(loss_filter, "_FINGERPRINT", "another")
+    isnan, answers = torch.isnan, []
+    monkeypatch.setattr(torch, "isnan", lambda x: answers.append(isnan(x)) or answers[-1])
+    handle = graph_trainer(trainer := trainer_for(tmp_path))
+    trainer.train()
+    assert handle.stats.replays and {*map(type, answers)} == {bool if is_known else torch.Tensor}
+    assert type(trainer._tr_loss) is torch.Tensor
+
+
+def test_a_wrapper_around_the_step_gets_the_loss_itself(tmp_path):
+    def run(trainer):
+        own, losses = trainer.training_step, []
+        trainer.training_step = lambda *args: losses.append(own(*args)) or losses[-1]
+        trainer.train()
+        return [(type(each).__name__, bool(each.isnan())) for each in losses]
+
+    compared(lambda: trainer_for(tmp_path, kind=spoiled(not_finite), max_steps=20), run)
 
 
 def test_lengths_that_vary_and_the_advice_to_pad(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from .._adapters.walks import LISTS, Walks
-from .._compat import modes, torch_private, trainers
+from .._compat import loss_filter, modes, torch_private, trainers
 from .._compat.trainers import Method, Part
 from .._core.fallbacks import Stats
 from .._core.threads import Unlocked
@@ -123,7 +124,10 @@ class LiveTrainer(LiveStep):
         self._is_in_a_call = True
         try:
             if is_a_step:
-                return self._step(method, model, own, args, kwargs)
+                result = self._step(method, model, own, args, kwargs)
+                if method.part is Part.TRAINING and self._of_the_run:
+                    return loss_filter.filtered(result, self._trainer, sys._getframe(2))
+                return result
             with self._answering(LISTS):
                 # Beside eager steps, graphs of an update would not repay their capture.
                 if method.part is Part.COUNT or not self._has_replayed():
@@ -186,13 +190,14 @@ class LiveTrainer(LiveStep):
             self.tier, self.live.account.tally = tier, tally
 
     def _adopt(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)
+        earlier, self._model = self._model, weakref.ref(model)
         counting = filter(trainers.counts_parameters, model.modules())
         owners = () if trainers.is_lightnings(self._trainer) else (model, *counting)
         self._walks = {each: Walks(each) for each in owners}
         self.units.note(None, [model])
         self._cover(None)
-        super().forget_the_dropped()
+        if earlier is not None:
+            super().forget_the_dropped()
 
     @contextlib.contextmanager
     def _answering(self, names: Sequence[str]) -> Iterator[None]:

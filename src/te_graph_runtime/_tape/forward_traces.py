@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat import cuda
 from .._core import trees
+from .._core.signature import attribute_among
 from .._steps.survey import observing
 from .._tracing.behaviour import Behaviour, lost_by_a_copy
 from .._tracing.guard import Guard
@@ -36,7 +37,7 @@ class Understood(NamedTuple):
 def _finds_attributes(behaviour: Behaviour, given: Sequence[Tensor]) -> bool:
     """Say whether an argument has one that the call looks for, which no guard would follow."""
     names = behaviour.tensor_attributes
-    return bool(names) and ("__dict__" in names or not all(map(names.isdisjoint, map(vars, given))))
+    return bool(names) and ("__dict__" in names or attribute_among(names, given) is not None)
 
 
 class _Tests(TorchFunctionMode):
