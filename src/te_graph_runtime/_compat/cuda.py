@@ -173,7 +173,13 @@ def frees() -> tuple[int, int]:
 
 
 def allocated_bytes() -> int:
-    return torch.cuda.memory_allocated()
+    return _bytes_now("allocated_bytes")
+
+
+def _bytes_now(kind: str) -> int:
+    """torch's own functions first flatten all statistics, which takes ten times as long."""
+    stats = torch.cuda.memory_stats_as_nested_dict()
+    return int(stats[kind]["all"]["current"]) if stats else 0
 
 
 def free_bytes(enough: float = math.inf) -> int:
@@ -181,7 +187,7 @@ def free_bytes(enough: float = math.inf) -> int:
     It counts the allocator's cache, which takes time, only if there is not `enough` without."""
     free, total = torch.cuda.mem_get_info()
     allowed = int(torch.cuda.get_per_process_memory_fraction() * total)
-    if (uncached := min(free, allowed - torch.cuda.memory_reserved())) >= enough:
+    if (uncached := min(free, allowed - _bytes_now("reserved_bytes"))) >= enough:
         return uncached
     own = torch.cuda.current_device(), (0, 0)
     cached: int = sum(
@@ -194,7 +200,7 @@ def free_bytes(enough: float = math.inf) -> int:
 
 def release_cached_memory() -> None:
     """Give the driver what the allocator has cached, if that is worth a wait for the GPU."""
-    if torch.cuda.memory_reserved() - allocated_bytes() > 64 << 20:
+    if _bytes_now("reserved_bytes") - allocated_bytes() > 64 << 20:
         torch.cuda.empty_cache()
 
 

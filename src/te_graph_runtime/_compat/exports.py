@@ -49,11 +49,13 @@ def _wrap_all() -> None:
     Tensor.__cuda_array_interface__ = property(_exporting(interface.fget))  # type: ignore[assignment,misc]
     UntypedStorage._share_cuda_ = _exporting(UntypedStorage._share_cuda_)  # type: ignore[method-assign]
     own = (getattr(_C, name, None) for name in ("_to_dlpack", "_to_dlpack_versioned"))
-    wrappers = {id(function): _exporting(function) for function in own if function}
+    wrappers = {function: _exporting(function) for function in own if function}
+    kinds = [*map(type, wrappers)]
     for module in list(sys.modules.values()):  # Programs import it by name.
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # A lazy one stays lazy.
-            names.update({k: wrappers[id(v)] for k, v in list(names.items()) if id(v) in wrappers})
+            alike = [(k, v) for k, v in list(names.items()) if type(v) in kinds]
+            names.update({k: wrappers[v] for k, v in alike if v in wrappers})
 
 
 def _recording(function: Callable[..., Any]) -> Callable[..., Any]:

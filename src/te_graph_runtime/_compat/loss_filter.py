@@ -39,7 +39,7 @@ def filtered(loss: Any, trainer: Any, caller: FrameType) -> Any:
         return loss
     if not trainer.args.logging_nan_inf_filter or caller.f_globals["is_torch_xla_available"]():
         return loss
-    total = getattr(trainer, "_tr_loss", None)
+    total: Any = getattr(trainer, "_tr_loss", None)
     if not (_is_a_scalar(loss) and _is_a_scalar(total)) or loss.device != total.device:
         return loss
     mean = total / (1 + trainer.state.global_step - trainer._globalstep_last_logged)

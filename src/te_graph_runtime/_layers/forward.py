@@ -118,7 +118,7 @@ class ForwardReplay:
         self, tensors: Sequence[Tensor], kwargs: Mapping[str, Any], region: Region | None
     ) -> tuple[Tensor, ...]:
         try:
-            nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+            earlier: list[Any] = [tensor.grad_fn for tensor in tensors]
         except RuntimeError:
             return self._run_with_node(list(map(as_an_input, tensors)), kwargs, region)
         context = SteadyContext if self._pool.has_collectives else ReplayContext
@@ -143,7 +143,7 @@ class ForwardReplay:
         for index, tensor in enumerate(tensors):
             if tensor.requires_grad:
                 needs_anchor = False
-                if type(node := nodes[index]) is autograd_node.Node:
+                if type(node := earlier[index]) is autograd_node.Node:
                     sources[index] = node.call, tensor.output_nr
         if needs_anchor:
             edges = (*edges, self._anchor)
