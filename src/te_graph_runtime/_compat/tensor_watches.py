@@ -55,9 +55,11 @@ def are_worth_it(count: int, least: int = MANY) -> bool:
     return count >= least and _positions() is not None
 
 
-def of_layouts(tensors: Sequence[Tensor], at: Any = None) -> Callable[[], bool]:
+def of_layouts(
+    tensors: Sequence[Tensor], at: Any = None, holds_them: bool = True
+) -> Callable[[], bool]:
     """Return a function that says whether these still have their addresses, dtypes, shapes,
-    strides and `requires_grad`."""
+    strides and `requires_grad`. Unless it `holds_them`, the caller must keep them alive."""
     at = at or _positions()
     # A view also needs a gradient if its base does.
     owners = [*tensors, *{id(b): b for t in tensors if (b := t._base) is not None}.values()]
@@ -70,7 +72,7 @@ def of_layouts(tensors: Sequence[Tensor], at: Any = None) -> Callable[[], bool]:
         ],
         [([word(t._cdata, at.layout[0]) for t in tensors], at.address), (metas, at.needs_grad)],
     )
-    vars(watch)["owners"] = owners
+    vars(watch)["owners"] = owners if holds_them else owners[len(tensors) :]
     return watch.holds
 
 

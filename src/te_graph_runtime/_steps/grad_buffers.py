@@ -63,6 +63,7 @@ class GradBuffers:
         are_many = tensor_watches.are_worth_it(len(statics), tensor_watches.MANY_REFERRED_TO)
         self._can_watch = are_many and all(map(tensor_watches.can_watch, statics))
         self._watches: dict[bool, Callable[[], bool]] = {}
+        self._are_in_place: Callable[[], bool] = bool
 
     def is_as_watched(self, is_lent: bool) -> bool:
         """Say True only if nothing has changed since `watch`, with leaves if it `is_lent`."""
@@ -77,9 +78,19 @@ class GradBuffers:
 
     def displaced(self) -> Collection[int]:
         """Return the positions of the aliases that the program has given other data or strides."""
+        if self._are_in_place():
+            return ()
         if (now := self._places()) == self._first_places:
+            if self._can_watch and not self._shards:
+                self._are_in_place = tensor_watches.of_layouts(self.aliases, holds_them=False)
             return ()
         return {*_differing(now, self._first_places, range(len(self.aliases)))}
+
+    def are_distinct_aliases(self, grads: Sequence[Any]) -> bool:
+        """Say whether these are, and lie in their places, so that no two of them overlap."""
+        distinct = {*map(id, grads)}
+        are_own = len(distinct) == len(grads) and distinct.issubset(map(id, self.aliases))
+        return are_own and not (self._shards or self.displaced())
 
     def take_back(self, leaves: dict[int, Tensor], others: Sequence[Tensor]) -> dict[int, Tensor]:
         """Give each leaf the one of `others` at its key, if it has an alias that nothing else has.
@@ -120,7 +131,7 @@ class GradBuffers:
             return
         if storages.swap_memory is not None:
             lent_storages.move_out([self._storages[at] for at in positions])
-        self._watches = {}
+        self._watches, self._are_in_place = {}, bool
         for at in positions:
             if storages.swap_memory is None:
                 local = dtensors.local_shard(self.aliases[at])

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,10 @@ def _data_of(leaf: Any) -> Tensor:
     return dtensors.local_data(leaf.grad)
 
 
-def _are_entangled(leaves: Iterable[Tensor]) -> bool:
+def _are_entangled(leaves: Sequence[Tensor]) -> bool:
     """Say whether copies of their gradients would not behave as the gradients do."""
+    if (lender := _lender_of(leaves[0])) and lender.are_distinct_aliases([*map(grad_of, leaves)]):
+        return False
     grads = list(map(_data_of, leaves))
     return not all(map(memory.is_plain, grads)) or memory.any_overlap(grads)
 
@@ -54,7 +56,8 @@ def _layout_of(grad: Tensor) -> tuple[object, ...]:
 
 
 def _lender_of(leaf: Any) -> GradBuffers | None:
-    lender = exports.listener_of(_data_of(leaf).untyped_storage())
+    grad = _data_of(leaf)
+    lender = exports.listener_of(grad.untyped_storage()) if memory.is_plain(grad) else None
     return lender if isinstance(lender, GradBuffers) else None
 
 
@@ -187,6 +190,7 @@ class StepGradients:
         del self._first, self._last
         #: If they are, they may stay in their places and be overwritten there.
         self._are_as_published = False
+        self._away: dict[int, Tensor] = {}
         #: Whether it ends with the gradients that it began with, and only makes them anew.
         self._only_renews = not (self._moved or self._fixed or self._others) and (
             [*map(id, self._dropped)] == [*map(id, self._receivers)] != []
@@ -213,7 +217,8 @@ class StepGradients:
         if self._fixed and not self._are_in_place(list(map(self._fixed_data, self._fixed))):
             self._shared.outdated.add(self._number)
             return REPLACED
-        if self._away() and _are_entangled([*self._fixed, *(leaf for leaf, _ in self._moved)]):
+        self._away = self._find_away()
+        if self._away and _are_entangled([*self._fixed, *(leaf for leaf, _ in self._moved)]):
             return _ENTANGLED
         return None
 
@@ -235,8 +240,8 @@ class StepGradients:
         `mismatch` must just have found nothing."""
         if self._are_as_published:
             return
-        if away := self._away():
-            self._bring_home(away)
+        if self._away:
+            self._bring_home(self._away)
         set_grads(self._dropped)
         self.recall()
 
@@ -273,7 +278,7 @@ class StepGradients:
         grads = itertools.compress(map(grad_of, self.leaves), self._present)
         return attribute_among(self._asked, grads) is not None
 
-    def _away(self) -> dict[int, Tensor]:
+    def _find_away(self) -> dict[int, Tensor]:
         """Return, by their position in the home, the leaves whose gradient is not there."""
         if not self._moved:
             return {}
