@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 from te_graph_runtime import graph_step
+from te_graph_runtime._dispatch import collection
 from tests.steps import UNITS, WHOLE, losses
 from tests.support import DEVICE, WIDTH
 from tests.tape.stepping import checked, having
@@ -69,3 +70,20 @@ def test_a_module_that_all_steps_share_keeps_no_others():
         references.append(weakref.ref(model))
     gc.collect()
     assert references[0]() is None
+
+
+def test_a_full_collection_that_comes_by_itself_ends_no_segment():
+    class Holder:
+        def forget_the_dropped(self):
+            pass
+
+    collection.before_each(holder := Holder())
+    callback, details = collection._on_collection, {"generation": 2}
+
+    def body(s, x):
+        loss = s.loss(x)
+        callback("stop", details)
+        return s.descend(loss)
+
+    families = [each for each in checked(body)._runner.live.segments if each.graphed]
+    assert holder and len(families) == 1

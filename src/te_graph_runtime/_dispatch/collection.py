@@ -9,6 +9,7 @@ from typing import Protocol
 
 from .._compat import cuda, modes
 from .._core import threads
+from .._tape.tape import running
 
 
 class Holder(Protocol):
@@ -27,7 +28,11 @@ def before_each(holder: Holder) -> None:
 
 @modes.never_compiled
 def _on_collection(phase: str, details: Mapping[str, int]) -> None:
-    if phase == "stop" and details["generation"] == 2 and _holders and not cuda.is_capturing():
+    if phase != "stop" or details["generation"] < 2:
+        return
+    # A call from here would end a tape's segment by chance. None is pending in a ``gc.collect()``.
+    is_in_a_segment = running and running[0].recorder.pending.entry.depth
+    if not is_in_a_segment and _holders and not cuda.is_capturing():
         with threads.if_idle() as is_idle:  # A collection may begin in the middle of our own code.
             for holder in list(_holders) if is_idle else ():
                 holder.forget_the_dropped()
