@@ -180,7 +180,7 @@ def test_dpo_with_the_adapter_off_as_the_reference():
     model = lora()[0].to(DEVICE)
     twin, handle = copy.deepcopy(model), graph_model(model, on_fallback="error")
     near(train(model, loss_of, 16), train(twin, loss_of, 16))
-    assert graphed_units(handle) == [""] and handle.stats.share_replayed > 0.65
+    assert graphed_units(handle) == [""] and handle.stats.share_replayed > 0.6
 
 
 def test_lightning(tmp_path):

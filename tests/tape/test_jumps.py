@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from te_graph_runtime._tape import skipping
+from te_graph_runtime._tape import recorder, skipping
 from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import checked, having
 from tests.training import Layer
@@ -63,7 +63,9 @@ class Sized(Layer):
 @pytest.mark.parametrize("kind", ["same", "path", "key"])
 def test_other_shapes_borrow_a_guard_only_if_they_read_the_same(kind, monkeypatch):
     traces, own = [], skipping.ForwardTrace
-    monkeypatch.setattr(skipping, "ForwardTrace", lambda *a: traces.append(a[-1]) or own(*a))
+    monkeypatch.setattr(
+        skipping, "ForwardTrace", lambda *a, **k: traces.append(a[-1]) or own(*a, **k)
+    )
 
     def body(s, x):
         if s.i == 60:
@@ -73,6 +75,34 @@ def test_other_shapes_borrow_a_guard_only_if_they_read_the_same(kind, monkeypatc
     checked(body, steps=72, model=Sized)
     assert [known is not None for known in traces[:2]] == [False, True]
     assert (len(traces) == 2) == (kind == "same")
+
+
+class Varied(Layer):
+    """It changes a result in place, draws, and makes a call under other settings."""
+
+    def forward(self, x):
+        y = self.dropout(super().forward(x))
+        y += x
+        with torch.no_grad():
+            scale = y.abs().amax(0)
+        return y[1:].t().reshape(-1, len(x) - 1) / scale.detach()[:, None]
+
+
+def test_the_trace_of_further_shapes_shows_their_calls_to_the_tape(monkeypatch):
+    looks, own = [], recorder.Recorder._observe
+
+    def observe(self, *args):
+        looks.append(args[2].__name__)
+        return own(self, *args)
+
+    monkeypatch.setattr(recorder.Recorder, "_observe", observe)
+
+    def body(s, x):
+        looks.clear() if s.i == 40 else None
+        return s.descend(s.model(randn(4 + (s.i > 40), WIDTH)).square().mean())
+
+    checked(body, steps=52, model=Varied)
+    assert looks == ["randn", "requires_grad_"]  # These come before the module.
 
 
 def test_a_module_that_looks_for_an_attribute_of_its_argument():
@@ -152,5 +182,5 @@ def test_the_start_of_a_buffer_for_each_length(is_inside):
     def setup(s):
         s.starts = [s.model.places[:length] for length in range(3, 7)]
 
-    report = str(checked(body, steps=96, least=64, setup=setup, model=Placed))
+    report = str(checked(body, steps=104, least=64, setup=setup, model=Placed))
     assert "Skipped:" in report and "the Python of 0 of" not in report

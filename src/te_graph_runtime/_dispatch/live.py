@@ -14,6 +14,7 @@ from .._core.cast_cache import OLD_CASTS
 from .._core.fallbacks import Reporter, Stats
 from .._core.options import is_audited
 from .._tape.account import Account, Tally
+from .._tape.skipping import TRACE_SOON
 from .._tape.tape import Tape, running
 from ..errors import Cause, Mismatch, Tier
 from .admission import Admission
@@ -39,6 +40,8 @@ class LiveRunner:
         self.segments = SegmentGraphs(driver, options, budget, self.account)
         audits = is_audited(options.get("audit"), by_default=True)
         self.tape = Tape(self.segments, self.account, audits)
+        if budget.expects_many_shapes:
+            self.tape.skipper.first_trace = TRACE_SOON
         #: By the function that it runs.
         self._admissions: dict[object, Admission] = defaultdict(Admission)
         #: Why all its calls run eagerly as a whole, if they do.

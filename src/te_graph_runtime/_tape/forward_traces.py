@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from .._tracing.guard import Guard
 from .._tracing.python_trace import PythonTrace
 from ..errors import Mismatch
 from .jumps import Answers
+
+#: Makes a torch call, given its function, its arguments and its keywords.
+Maker = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 
 class Understood(NamedTuple):
@@ -41,12 +44,16 @@ def _finds_attributes(behaviour: Behaviour, given: Sequence[Tensor]) -> bool:
 
 
 class _Tests(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, make: Maker | None) -> None:
         super().__init__()
         self.answers: Answers = ()
+        self._make = make
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        if self._make is not None:
+            result = self._make(func, args, kwargs or {})
+        else:
+            result = func(*args, **kwargs) if kwargs else func(*args)
         if func is Tensor.__bool__ and args[0].device.type == cuda.TYPE:
             self.answers += (result,)
         return result
@@ -62,6 +69,7 @@ class ForwardTrace:
         given: Sequence[Tensor],
         known: Understood | None,
         is_whole: bool = False,
+        make: Maker | None = None,
     ) -> None:
         """If it `is_whole`, the call has the module's hooks too, and is captured as it is."""
         roots = {
@@ -70,7 +78,7 @@ class ForwardTrace:
         }
         trace = PythonTrace(roots, known and known.behaviour.reads)
         before = _contents(arguments := (call.args, call.keywords))
-        with observing(lambda _, step: step(), ()), _Tests() as tests, trace.watching(given):
+        with observing(lambda _, step: step(), ()), _Tests(make) as tests, trace.watching(given):
             self.result = call()
         trace.accesses.use(self.result, may_be_opaque=True)
         self.answers, behaviour = tests.answers, Behaviour(trace)

@@ -112,7 +112,17 @@ def hazard_of(call: Call, signature: Signature, last: Entry) -> Hashable:
         written = {entry.call.refs[i].owner for i in entry.signature.written} & reached
         if spent or any(ref.entry or not entry.signature.is_differentiable for ref in written):
             hazards.append((at, bool(entry.call.kwargs.get("retain_graph"))))
-    return (*hazards, *(each.signature for each in entries[first - 1 :])) if hazards else None
+    return (*hazards, *map(_to_autograd, entries[first - 1 :])) if hazards else None
+
+
+def _to_autograd(entry: Entry) -> Hashable:
+    """Return what decides which tensors a call saves and overwrites. Its shapes do not."""
+    signature, refs = entry.signature, entry.call.refs
+    if signature.is_opaque or entry.call.effect or entry.runs_autograd:
+        return signature
+    results = (each and (each.form.requires_grad, *each[1:]) for each in signature.results)
+    inputs = (ref.entry and ref.form.requires_grad for ref in refs)
+    return entry.call.function, signature.operators, (*signature.written,), *results, *inputs
 
 
 def _masks_after(entry: Entry, masks: dict[Ref, int]) -> dict[Ref, int]:

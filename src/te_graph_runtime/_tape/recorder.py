@@ -15,12 +15,12 @@ from .._compat import cuda, modes, switches, te, torch_functions, torch_private
 from .._core import cast_cache, memory, threads
 from .._tracing import known_code
 from .._tracing.memory_trace import tensors_in
-from . import host_data, numbers, signatures
+from . import host_data, numbers, signature_keys, signatures
 from .account import FIRST_RUNS, Account, Kind
 from .entries import Call, Context, Effect, Entry, Ref, promotions, substituted
 from .gate import Gate
 from .histories import hazard_of
-from .pending import Held, Pending, Unusual, constant_token
+from .pending import Held, Pending, Unusual
 from .program import Program, Values
 from .signatures import Signature
 from .undo import Stage
@@ -98,6 +98,8 @@ class Recorder:
         self.novelty: Hashable = None
         #: By the id of a function, how often this run has called it at once.
         self._repeats: dict[int, int] = {}
+        #: The calls whose signatures this run has looked for in a trace.
+        self._traced: set[Hashable] = set()
         self._default_device = torch.device("cpu")
         #: By a parameter, the run in which it was met first.
         self._first_runs: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
@@ -117,6 +119,7 @@ class Recorder:
     def begin_run(self) -> None:
         self.context = self.novelty = None
         self._repeats.clear()
+        self._traced.clear()
         self.is_tracing, self.has_old_casts = False, cast_cache.are_old()
         if self._size > MOST_ENTRIES:
             self.forget()
@@ -132,15 +135,39 @@ class Recorder:
         if not self.pending.has_begun:
             if self.is_tracing or self.has_old_casts or _is_watched():
                 return None
-            self.pending.device = device = cuda.present_device()
-            self._default_device = default = torch_functions.default_device()
-            settings = device, default, torch.is_inference_mode_enabled(), switches.state()
-            if (root := self._roots.get(settings)) is None:
-                root = self._roots[settings] = Entry()
-            self.pending.entry = self.root = root
-            self._indices = host_data.Indices(device)
+            self.pending.entry = self.root = self._present_root()
+            self._indices = host_data.Indices(self.pending.device)
         self.context = Context.now()
         return self.context
+
+    def _present_root(self) -> Entry:
+        self.pending.device = device = cuda.present_device()
+        self._default_device = default = torch_functions.default_device()
+        settings = device, default, torch.is_inference_mode_enabled(), switches.state()
+        if (root := self._roots.get(settings)) is None:
+            root = self._roots[settings] = Entry()
+        return root
+
+    def make_in_a_trace(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make a call of a run that is eager anyway. Its signature lets the next put it off."""
+        call = functools.partial(function, *args, **kwargs)
+        if function is torch.autograd.grad or not _is_torchs(function) or modes.is_watched():
+            return call()
+        tensors = list(tensors_in((*args, *kwargs.values())))
+        try:
+            key = signature_keys.of_a_real_call(function, args, kwargs, tensors, self.pending)
+        except Unusual:
+            return call()
+        if key in self._traced:
+            return call()
+        self._traced.add(key)
+        key = self._present_root(), key
+        if key in self._signatures or torch_functions.with_a_foreign_callee(function):
+            return call()
+        result, signature = signatures.observed(call, tensors)
+        self._signatures[key], signature.run = signature, self._account.runs
+        self._size += 1
+        return result
 
     def call(
         self,
@@ -153,6 +180,10 @@ class Recorder:
         if (context := self.context or self.look()) is None:
             if self.has_old_casts and any(map(_is_cast, tensors_in(args))):
                 self.use_of_old_casts, self.is_tracing = known_code.present_line(), True
+            if self.is_tracing and not effect:
+                return self._run(
+                    function, lambda: self.make_in_a_trace(function, args, kwargs or {})
+                )
             why = Signature() if self.is_tracing or self.has_old_casts else _UNDER_A_WATCHER
             return self.at_once(function, args, kwargs or {}, why)
         try:
@@ -402,7 +433,9 @@ class Recorder:
                 self._signatures[hazard] = signature
                 return result
         else:
-            signature_key = self._signature_key(call)
+            # What autograd returns depends on the whole history.
+            place = here if function is torch.autograd.grad else self.root
+            signature_key: Hashable = place, signature_keys.of_a_pending_call(call, pending)
             known = self._signatures.get(signature_key)
             if known is not None and (hazard := hazard_of(call, known, here)):
                 known = self._signatures.get(signature_key := (signature_key, hazard))
@@ -456,15 +489,6 @@ class Recorder:
             account.note(Kind.NEW, f"`{_name_of(function)}`, as {_NEW}")
         return result
 
-    def _signature_key(self, call: Call) -> Hashable:
-        entry, externals = self.pending.entry, self.pending.externals
-        numbers = {ref: number for number, ref in enumerate(dict.fromkeys(call.refs))}
-        forms = {ref: (entry.form_of(ref, externals), number) for ref, number in numbers.items()}
-        given = _token((*call.args, *call.kwargs.values()), forms), *call.kwargs
-        # What autograd returns depends on the whole history.
-        place = entry if call.function is torch.autograd.grad else self.root
-        return place, call.function, call.context, given
-
     def _begins_other_shapes(self, mark: Hashable, shapes: Any, others: Sequence[Entry]) -> bool:
         """Say whether a call is the first to show a batch's shapes, which make no fork."""
         if not ((depth := self.pending.entry.depth) and others) or self._has_many_paths:
@@ -485,17 +509,6 @@ class Recorder:
             self._has_many_paths |= len(forks) > MOST_FORKS
             self._marks.update((mark, *(each.mark for each in others)))
         return self._has_many_paths and mark in self._marks
-
-
-def _token(value: Any, forms: Mapping[Ref, Hashable]) -> Hashable:
-    kind: Any = type(value)
-    if kind is tuple or kind is list:
-        return kind, *[_token(each, forms) for each in value]
-    if kind is slice:
-        return kind, *map(constant_token, (value.start, value.stop, value.step))
-    if kind is Ref:
-        return forms[value]
-    return kind if kind is torch.Generator else constant_token(value)
 
 
 def _mark_of(call: Call, tensors: Sequence[Tensor]) -> Hashable:

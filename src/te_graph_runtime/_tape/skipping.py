@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .._graphs.records import next_audit
 from ..errors import Cause, Mismatch
 from .account import Account, Kind
 from .entries import Context, Entry
-from .forward_traces import ForwardTrace, Understood
+from .forward_traces import ForwardTrace, Maker, Understood
 from .gate import Gate
 from .jumps import Answers, Jump
 from .pending import Unusual, constant_token
@@ -27,6 +28,8 @@ from .recorder import Recorder
 
 #: A call is traced after this many runs without a cut, and twice as many after a guard has failed.
 TRACE_AFTER = 12
+#: Where many shapes are expected, the first comes sooner, as it spares each further shape a run.
+TRACE_SOON = 2
 #: With fewer calls than this, a guard takes as long as the Python.
 FEWEST_CALLS = 6
 #: No more are learnt for the calls of one kind.
@@ -88,7 +91,11 @@ class _Run(NamedTuple):
 class Skipper:
     """Calls the forwards of modules under the tape."""
 
-    def __init__(self, recorder: Recorder, gate: Gate, account: Account, audits: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, gate: Gate, account: Account, audits: bool, make: Maker
+    ) -> None:
+        """`make` gets the torch calls of a trace with new shapes."""
+        self._make, self.first_trace = make, TRACE_AFTER
         self._recorder, self._gate, self._account, self._audits = recorder, gate, account, audits
         #: The modules whose Python always runs, each with what keeps it from being skipped.
         self.live: MutableMapping[nn.Module, Sequence[Mismatch]] = weakref.WeakKeyDictionary()
@@ -102,9 +109,11 @@ class Skipper:
         self._next_traces: dict[Hashable, tuple[int, int]] = {}
         #: By a family, the path that has last got a jump.
         self._latest: dict[Hashable, Understood] = {}
+        #: By a family, the runs that no path has served.
+        self._runs: Counter[Hashable] = Counter()
 
     def forget(self) -> None:
-        for table in (self._kinds, self._next_traces, self._latest):
+        for table in (self._kinds, self._next_traces, self._latest, self._runs):
             table.clear()
 
     def call(
@@ -128,8 +137,7 @@ class Skipper:
                     self._account.note(Kind.SKIPPED, name, jump.line)
                     return jump.result(pending, given)
                 held = {each: kind.paths[each] for each in [*kind.paths] if kind.holds(each, given)}
-                is_due = kind.runs >= kind.due or (kind.is_untraced and kind.family in self._latest)
-                if is_due and not is_audited and self._may_trace(given):
+                if self._is_due(kind) and not is_audited and self._may_trace(given):
                     return self._trace(kind, functools.partial(forward, *args, **kwargs), given)
         if skip is None:
             return forward(*args, **kwargs)
@@ -161,6 +169,7 @@ class Skipper:
             self.live[kind.module] = ()
         elif path is None:
             kind.runs += len(kind.paths) < MOST_PATHS
+            self._runs[kind.family] += 1
         else:
             with self._gate.inside:
                 try:
@@ -183,6 +192,11 @@ class Skipper:
         if jump is None or jump.guard is not path.guard or jump.removals != Entry.removals:
             return False
         return self._recorder.pending.entry is not jump.end
+
+    def _is_due(self, kind: _Kind) -> bool:
+        is_usual = kind.was_whole and self._runs[kind.family] >= self.first_trace
+        is_first_due = kind.is_untraced and (is_usual or kind.family in self._latest)
+        return is_first_due or kind.runs >= kind.due
 
     def _may_trace(self, given: Sequence[Tensor]) -> bool:
         if self._candidates or self._recorder.is_tracing:
@@ -219,8 +233,10 @@ class Skipper:
         self._recorder.is_tracing = self._account.tally.is_traced = True
         known = self._latest.get(kind.family) if kind.is_untraced else None
         known, kind.is_untraced = known if known and known.holds(given) else None, False
+        self._runs[kind.family] = 0
         with self._gate.aside, self._gate.as_torch_is():
-            trace = ForwardTrace(kind.module, call, given, known)
+            make = self._make if known and not kind.runs else None  # A run has shown all calls.
+            trace = ForwardTrace(kind.module, call, given, known, make=make)
         if trace.obstacles is not None:
             self.live[kind.module] = trace.obstacles
         elif trace.understood is None:

@@ -81,12 +81,14 @@ class Tape(TorchFunctionMode):
         self._special = _SPECIAL | dict.fromkeys(gate.subscripts.stand_ins, Tape._subscript)
         self.recorder = recorder = Recorder(launcher, account, gate)
         self.updates = Updates(recorder, gate, account)
-        self.skipper = Skipper(recorder, gate, account, audits)
+        self.skipper = Skipper(recorder, gate, account, audits, self._make_in_a_trace)
         self.reductions = Reductions(recorder, gate, account)
         self.module_calls = ModuleCalls(recorder, gate, account)
         self._pending = recorder.pending
         #: The modules that launch kernels past torch's functions, and so need graphs of their own.
         self._opaque: MutableSet[nn.Module] = weakref.WeakSet()
+        #: Those that have waited for the GPU in their latest call, until someone takes them.
+        self.waiting: MutableSet[nn.Module] = weakref.WeakSet()
 
     def take_turn(self) -> bool:
         """Say whether it may `run` now, which it then must."""
@@ -128,8 +130,12 @@ class Tape(TorchFunctionMode):
         finally:
             if self.gate.callers:
                 self._reopen()
-            if recorder.foreign != foreign and recorder.reads == reads:
+            if recorder.reads != reads:
+                self.waiting.add(module)
+            elif recorder.foreign != foreign:
                 self._opaque.add(module)
+            elif self.waiting:
+                self.waiting.discard(module)
 
     def is_for_a_module(self, module: nn.Module, is_blocked: bool) -> bool:
         """Say whether this call of a module should go to graphs of its own."""
@@ -235,6 +241,11 @@ class Tape(TorchFunctionMode):
         if self.recorder.has_met_arrays:
             self.gate.subscripts.install()
         self.wants_all = False
+
+    def _make_in_a_trace(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        if func in _METADATA or (func in self._special and func is not Tensor.detach):
+            return func(*args, **kwargs)
+        return self.recorder.make_in_a_trace(func, args, kwargs)
 
     def _index_for(self, tensor: Tensor, index: Any) -> Any:
         if not (host_data.has_an_array(index) and self.gate.is_open()):
