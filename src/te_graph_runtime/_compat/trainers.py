@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import sys
 from typing import Any, NamedTuple
 
@@ -87,6 +88,21 @@ def model_for(trainer: Any, args: Any, kwargs: Any) -> nn.Module | None:
     names = ("model",) if is_lightnings(trainer) else ("model_wrapped", "model")
     found = (*args[:1], kwargs.get("model"), *(getattr(trainer, name, None) for name in names))
     return next((each for each in found if isinstance(each, nn.Module)), None)
+
+
+def batches_left(trainer: Any) -> float:
+    """Return at most how many more it will train on in this run, as far as it says."""
+    try:
+        if not is_lightnings(trainer):
+            steps = trainer.state.max_steps - trainer.state.global_step
+            return float(steps * trainer.args.gradient_accumulation_steps)
+        limits = (
+            (trainer.max_steps, trainer.global_step, trainer.accumulate_grad_batches),
+            (trainer.max_epochs, trainer.current_epoch, trainer.num_training_batches),
+        )
+        return min(float((end - at) * size) if end > 0 else math.inf for end, at, size in limits)
+    except (AttributeError, TypeError):
+        return math.inf
 
 
 def counts_parameters(module: nn.Module) -> bool:

@@ -21,6 +21,8 @@ ON_TRUST = 3
 SAMPLE = 3
 #: While it turns away at most this share of the calls, those run eagerly as a whole.
 MOST_REFUSED = 0.4
+#: At first it turns all away. With no more shapes than this, it is given so many calls to catch up.
+FEW_SHAPES, HEAD_START = 10, 64
 #: Of a container among the arguments, only so many items are looked at.
 MOST_PARTS = 16
 
@@ -52,6 +54,8 @@ class Admission:
     @property
     def needs_parts(self) -> bool:
         """Whether it has turned away enough calls for graphs of the modules inside to pay."""
+        if len(self._waiting) <= FEW_SHAPES and self._calls <= HEAD_START and not self._rests:
+            return False
         return self._refused >= SAMPLE * 2 and self._refused > MOST_REFUSED * self._calls
 
     def admits(self, arguments: Any) -> bool:
@@ -71,11 +75,9 @@ class Admission:
         is_paid = (len(self._admitted) - ON_TRUST + 1) * LEARNING_COST <= saved
         # Where the modules inside have graphs, the tape has less to add.
         sample, cost = (2 * SAMPLE, 3) if self.needs_parts else (SAMPLE, 1)
-        if (
-            is_paid
-            and count >= sample
-            and not is_rare(count, span, self._calls, cost * LEARNING_COST)
-        ):
+        rivals = len(self._waiting)
+        is_common = not is_rare(count, span, self._calls, cost * LEARNING_COST, rivals)
+        if is_paid and is_common and count >= sample + (rivals > FEW_SHAPES // 2):
             self._admitted.add(shapes)
             return True
         self._waiting[shapes] = first, count

@@ -20,8 +20,10 @@ whenever it gets the same calls.
 from __future__ import annotations
 
 import enum
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +40,10 @@ CAPTURE_COST, BORROWED_COST, REPLAY_SAVING = 9, 3, 0.5
 ADVANCE, ALLOWANCE = 8 * CAPTURE_COST, 0.02
 #: A run is taken to go on for as many calls as it has had, and for at least this many.
 HORIZON = 432
+#: A trainer knows that fewer are left. That counts for all kinds with less than this share.
+calls_left, COMMON = ContextVar("calls_left", default=math.inf), 1 / 6
+#: Up to this many other kinds are taken for a sign that one has come again by chance.
+MOST_RIVALS = 128
 REMEMBERED_KINDS = 512
 #: In calls: how long a first refusal lasts, and how often the graphs and the share are reviewed.
 REFUSAL_LIFE, REVIEW_INTERVAL = 128, 256
@@ -112,6 +118,8 @@ class Learner:
         self.calls = 0
         #: Whether each kind has had a call before it comes here.
         self.is_warm = False
+        #: By this factor, its captures cost more eager calls than those of a larger module.
+        self.overhead = 1
         #: By cause, the latest reason for which a call was not graphed whole.
         self.reasons: dict[Cause, Mismatch] = {}
         self._kinds: dict[Hashable, Kind] = {}
@@ -199,7 +207,8 @@ class Learner:
     def _stage_of(self, kind: Kind, cost: float) -> Stage:
         if kind.calls == 1:
             return Stage.SCATTERED if self._is_scattered() else Stage.NEW
-        if is_rare(kind.calls, self.calls - kind.first_call, self.calls, cost):
+        span, rivals = self.calls - kind.first_call, len(self._kinds) - 1
+        if is_rare(kind.calls, span, self.calls, cost * self.overhead, rivals):
             return Stage.RARE
         if self._spent + cost > ADVANCE + ALLOWANCE * self.calls + REPLAY_SAVING * self._replays:
             return Stage.UNAFFORDABLE
@@ -232,9 +241,13 @@ class Learner:
         return Mismatch(Cause.CONSTANT, f"`{changed[0]}` has a new value on most calls")
 
 
-def is_rare(count: int, span: int, calls: int, cost: float) -> bool:
-    """Say whether a kind that has come so often within a span of all calls would not repay this."""
-    return (count - 1) / (span or 1) * max(calls, HORIZON) * REPLAY_SAVING < cost
+def is_rare(count: int, span: int, calls: int, cost: float, rivals: int = 0) -> bool:
+    """Say whether a kind that has come so often within a span of all calls would not repay this.
+    Among many `rivals`, some come twice in a short span though each of them is rare."""
+    share, horizon = (count - 1) / (span + min(rivals, MOST_RIVALS) or 1), max(calls, HORIZON)
+    if share < COMMON:
+        horizon = min(horizon, calls_left.get())  # type: ignore[assignment]
+    return share * horizon * REPLAY_SAVING < cost
 
 
 def device_obstacle(module: nn.Module | None = None) -> Mismatch | None:

@@ -12,6 +12,7 @@ from .._core.fallbacks import Stats
 from .._core.threads import Unlocked
 from .._steps.arguments import StepCall
 from .._steps.survey import StepSurvey
+from .._tape.account import Tally
 from ..errors import Cause, Mismatch, Tier
 from . import collection, memory_pressure, ranks
 from .budget import MemoryBudget
@@ -153,8 +154,15 @@ class LiveStep(StepRunner):
                 self.tier = self.live.tier or (Tier.UNITS if is_partial else self.tier)
         if (obstacle := self.live.obstacle) is not None:
             self.tier, self.learner.reasons[obstacle.cause] = Tier.EAGER, obstacle
-        stats.eager[Cause.WARMUP if obstacle is None else obstacle.cause] += 1
+        cause = Cause.WARMUP if obstacle is None else obstacle.cause
+        step = functools.partial(function, *args, **kwargs)
         if not self.live.needs_parts(subject):
-            return function(*args, **kwargs)
-        self.tier = Tier.UNITS if self.units.trees else Tier.EAGER
-        return self.units.run(functools.partial(function, *args, **kwargs))
+            stats.eager[cause] += 1
+            return step()
+        self.tier, self.live.account.tally = Tier.UNITS if self.units.trees else Tier.EAGER, Tally()
+        self.units.block(waiting := self.live.tape.waiting)
+        waiting.clear()
+        if subject is None:  # To the learner, a replay would mean that its kinds recur.
+            stats.eager[cause] += 1
+            return self.units.run(step)
+        return self.units.run_and_count(step, stats, cause)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -22,7 +23,7 @@ from .._tape.tape import running
 from ..errors import Cause, Mismatch, Tier
 from . import collection
 from .eager_cost import NO_GAIN, GainCheck
-from .learner import device_obstacle
+from .learner import calls_left, device_obstacle
 from .live_model import LiveTree
 from .live_step import LiveStep
 from .padding import Padding
@@ -69,13 +70,16 @@ class LiveTrainer(LiveStep):
         options: Mapping[str, Any],
     ) -> None:
         """`options` are the keywords of `graph_trainer`."""
-        name, has_many_shapes = type(trainer).__name__, not trainers.is_lightnings(trainer)
-        super().__init__(passed_on, driver, options, name, has_many_shapes)
+        super().__init__(
+            passed_on, driver, options, type(trainer).__name__, expects_many_shapes=True
+        )
         self.padding, self._trainer = Padding(), trainer
         self._is_always_live, self._options = True, options
         self._clippings: dict[str, _Clipping] = {}
         self._gain = GainCheck()
         self._uncounted, self._has_eager_update, self._is_in_a_call = Stats(), False, False
+        #: Until then an update gets no graph: to copy in other gradients takes what that saves.
+        self._tape_has_replayed = False
         self._walks: MutableMapping[nn.Module, Walks] = {}
         self._model: weakref.ref[nn.Module] | None = None
         #: Those that stay until a reset, and by their owners' ids those that stay for one run.
@@ -129,17 +133,13 @@ class LiveTrainer(LiveStep):
                     return loss_filter.filtered(result, self._trainer, sys._getframe(2))
                 return result
             with self._answering(LISTS):
-                # Beside eager steps, graphs of an update would not repay their capture.
-                if method.part is Part.COUNT or not self._has_replayed():
+                if method.part is Part.COUNT or not self._tape_has_replayed:
                     return own(*args, **kwargs)
                 if method.part is Part.UPDATE:
                     return self._update(method, own, args, kwargs)
                 return self._clipping(method, own)(args, kwargs)
         finally:
             self._is_in_a_call = False
-
-    def _has_replayed(self) -> bool:
-        return bool(self.stats.replays) or self.units.have_replayed()
 
     def _why_eager(self, model: nn.Module) -> Cause | None:
         if self.is_disabled or modes.is_watched():
@@ -161,6 +161,8 @@ class LiveTrainer(LiveStep):
             self._join_the_run(model)
         else:
             self.padding.note_pause()
+        is_in_a_run = is_training and self._of_the_run is not None
+        earlier = calls_left.set(trainers.batches_left(self._trainer) if is_in_a_run else math.inf)
         try:
             cause = self._gain.cause
             with self._answering(("train",)), self._gain.step() if is_training else _NOTHING:
@@ -169,6 +171,8 @@ class LiveTrainer(LiveStep):
                 self.stats.eager[cause] += 1
                 return own(*args, **kwargs)
         finally:
+            calls_left.reset(earlier)
+            self._tape_has_replayed |= is_training and bool(account.tally.replayed)
             if not is_training and tier is not Tier.EAGER:  # The report is about training.
                 self.tier, account.tally = tier, tally
             elif self._has_eager_update and self.tier is Tier.WHOLE_STEP:

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from .._core.fallbacks import Stats
 from .._core.patching import ATTACHMENT
+from ..errors import Cause, Mismatch
 from .budget import MemoryBudget
 from .learner import REMEMBERED_KINDS
 from .unit import Unit
@@ -57,7 +59,26 @@ class Units:
         return new
 
     def have_replayed(self) -> bool:
-        return any(unit.stats.replays for tree in self.trees for unit in tree.used)
+        return any(tree.replayed for tree in self.trees)
+
+    def block(self, waiting: Collection[nn.Module]) -> None:
+        """These have been seen to wait for the GPU, so a capture of them would only fail."""
+        for module in waiting:
+            if not any(each is not module and each in waiting for each in module.modules()):
+                blocker = Mismatch(Cause.UNCAPTURABLE, f"{type(module).__name__} waits for the GPU")
+                for tree in self.trees:
+                    tree.shared.blockers.reveal(module, module.training, blocker)
+
+    def run_and_count(self, step: Callable[[], Any], stats: Stats, cause: Cause) -> Any:
+        """It counts as a replay if most of the model has replayed, and else under this cause."""
+        before = sum(tree.replayed for tree in self.trees)
+        try:
+            return self.run(step)
+        finally:
+            if sum(2 * tree.replayed - tree.weight for tree in self.trees) > 2 * before:
+                stats.replays += 1
+            else:
+                stats.eager[cause] += 1
 
     def run(self, step: Callable[[], Any]) -> Any:
         for tree in self.trees:

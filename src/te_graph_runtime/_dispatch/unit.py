@@ -42,6 +42,7 @@ from .._core.threads import Unlocked, bypassing
 from .._layers import checkpoint
 from .._tape import call_watch
 from .._tape.account import Kind as Note
+from .._tape.module_calls import weight_of
 from .._tape.reductions import EAGER_REDUCTION
 from .._tape.tape import Tape, running
 from ..errors import Cause, FallbackError, Mismatch
@@ -59,6 +60,8 @@ _COMPUTED = Mismatch(Cause.PARAMETER, "its parameters are computed, as under fun
 _MAYBE_WRONG = "Its last replays may have been wrong."
 #: In calls: how long a blocker is believed without a new look.
 BLOCKER_LIFE = 64
+#: A capture takes some milliseconds whatever its size, which a very small module seldom repays.
+MINOR_OVERHEAD = 8
 #: Only the report names these.
 _NO_FALLBACKS = (Cause.COLLECTIVE, Cause.NO_GAIN)
 _get_ident = threading.get_ident
@@ -107,6 +110,9 @@ class Tree(Protocol):
     #: Whether a step owns it, and enables it only for its own calls.
     is_of_a_step: bool
 
+    def is_minor(self, unit: Unit) -> bool:
+        """Say whether it has few kernels, and a small share of all."""
+
     def attach_inside(self, module: nn.Module) -> None:
         """Make a unit of every module inside this one."""
 
@@ -134,6 +140,8 @@ class Unit(GraphedCallable):
         self._cache_adapter = adapter if adapter.is_one_layer else None
         inside = functools.partial(tree.replays_inside, module)
         self.learner = Learner(name, self.stats, self._shared.reporter, inside)
+        if self._shared.budget.expects_many_shapes and tree.is_minor(self):
+            self.learner.overhead = MINOR_OVERHEAD
         self.graphs = UnitGraphs(
             self, self._shared.capturer, self._shared.budget, self._add, self._discard
         )
@@ -191,23 +199,22 @@ class Unit(GraphedCallable):
         )
         result, tally = self._call(args, kwargs), tape.account.tally
         if self.stats.replays > replays:
-            tally.replayed += self._weight
+            tally.replayed += self.weight
             tape.account.note(Note.SKIPPED, self.name)
         elif isinstance(self.module, nn.parallel.DistributedDataParallel):
             tally.has_eager_update = True
             tape.account.note(Note.EAGER, EAGER_REDUCTION)
         elif self.refusal is not None and not was_covered:
-            tally.eager += self._weight if self.stats.eager.total() > eager else 1
+            tally.eager += self.weight if self.stats.eager.total() > eager else 1
             tape.account.note(Note.EAGER, f"`{self.name}`, as {self.refusal}")
         elif not was_covered:
-            tally.waiting += self._weight
-            tally.promising += self._weight
+            tally.waiting += self.weight
+            tally.promising += self.weight
         return result
 
     @functools.cached_property
-    def _weight(self) -> int:
-        """About the number of its kernels."""
-        return 2 * len([*self.module.modules()]) + 2
+    def weight(self) -> int:
+        return weight_of(self.module)
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _thread.is_covered or bypassing or te.is_capturing():

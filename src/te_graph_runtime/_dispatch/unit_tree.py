@@ -13,6 +13,7 @@ from .._core import arguments
 from .._core.fallbacks import FOR_MODELS, Policy, Reporter
 from .._core.options import check, check_names, is_audited
 from .._core.patching import ATTACHMENT
+from .._tape.module_calls import weight_of
 from . import attach
 from .blockers import Blockers
 from .budget import MemoryBudget
@@ -21,6 +22,8 @@ from .unit import Shared, Unit
 
 OPTIONS = {"memory_budget", "on_fallback", "audit", "branches", "direct_param_grads", "keep_graph"}
 OPTIONS |= {"retain_graph_in_backward"}
+#: A module is minor with at most this weight, and this share of its tree's.
+MINOR_WEIGHT, MINOR_SHARE = 16, 1 / 16
 
 
 class UnitTree:
@@ -55,6 +58,7 @@ class UnitTree:
             Reporter(policy, FOR_MODELS),
         )
         self._units: dict[nn.Module, Unit] = {}
+        self.weight = sum(map(weight_of, roots))
         for root in roots:
             for module in root.modules():
                 attach.remove(module)
@@ -68,6 +72,14 @@ class UnitTree:
         order = {module: index for index, module in enumerate(self._names)}
         units = (unit for unit in self._units.values() if unit.learner.calls)
         return sorted(units, key=lambda unit: order.get(unit.module, len(order)))
+
+    @property
+    def replayed(self) -> int:
+        """The weights of all replays so far."""
+        return sum([u.weight * u.stats.replays for u in self._units.values() if u.stats.replays])
+
+    def is_minor(self, unit: Unit) -> bool:
+        return unit.weight <= min(MINOR_WEIGHT, MINOR_SHARE * self.weight)
 
     def unit_of(self, module: nn.Module) -> Unit:
         return self._units.get(module) or self.adopt(module, self.name_of(module))

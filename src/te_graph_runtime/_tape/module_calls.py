@@ -144,7 +144,7 @@ class ModuleCalls:
                 elif found is not None:
                     self._recorder.cut()
             if callable(found):
-                self._account.tally.waiting += (weight := _weight_of(module))
+                self._account.tally.waiting += (weight := weight_of(module))
                 self._account.tally.promising += weight
                 with self._gate.apart(), threads.bypassed():
                     return found()
@@ -198,7 +198,7 @@ class ModuleCalls:
                 self.refused[module] = trace.obstacles
             return trace.result
         returned = list(map(dtensors.arrived, trees.flatten(trace.result)[0]))
-        signature = signatures.of_a_module(given, before, returned, _weight_of(module))
+        signature = signatures.of_a_module(given, before, returned, weight_of(module))
         faults = {
             "waits for the GPU": waits,
             "has custom operators": watch.has_custom_operators or not watch.can_look(),
@@ -269,7 +269,7 @@ def _communicates(module: nn.Module) -> bool:
     return is_spread or fsdp2.is_sharded(module) or isinstance(module, nn.SyncBatchNorm)
 
 
-def _weight_of(module: nn.Module) -> int:
+def weight_of(module: nn.Module) -> int:
     """Return about the number of its kernels."""
     return 2 * len([*module.modules()]) + 2
 
