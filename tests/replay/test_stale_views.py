@@ -86,4 +86,4 @@ def test_a_forward_that_differentiates_one_raises_as_eager_does():
         model(randn(), randn(WIDTH).requires_grad_()).sum().backward()
     assert graphs.stats.replays
     with pytest.raises(RuntimeError, match="is a view and its base"):
-        model(randn(), stale(split)).sum().backward()
+        model(randn(), stale(split))

@@ -184,3 +184,24 @@ def test_the_start_of_a_buffer_for_each_length(is_inside):
 
     report = str(checked(body, steps=104, least=64, setup=setup, model=Placed))
     assert "Skipped:" in report and "the Python of 0 of" not in report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_generator_of_the_models_own_with_further_shapes(is_inside):
+    class Noisy(Layer):
+        def __init__(self):
+            super().__init__()
+            self.source = torch.Generator(DEVICE).manual_seed(1)
+
+        def noisy(self, y):
+            return y + torch.randn(y.shape, generator=self.source, device=DEVICE)
+
+        def forward(self, x):
+            return self.noisy(super().forward(x)) if is_inside else super().forward(x)
+
+    def body(s, x):
+        y = s.model(randn(4 + (s.i > 22), WIDTH))
+        return s.descend((y if is_inside else s.model.noisy(y)).square().mean())
+
+    checked(body, steps=34, model=Noisy)

@@ -9,7 +9,7 @@ from torch import nn, optim
 from te_graph_runtime import graph_step
 from te_graph_runtime._dispatch import collection
 from tests.steps import UNITS, WHOLE, losses
-from tests.support import DEVICE, WIDTH
+from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import checked, having
 from tests.training import Layer
 
@@ -87,3 +87,52 @@ def test_a_full_collection_that_comes_by_itself_ends_no_segment():
 
     families = [each for each in checked(body)._runner.live.segments if each.graphed]
     assert holder and len(families) == 1
+
+
+class Waiting(Layer):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * (self.training or y.sum().item() > -1e9)
+
+
+def with_heads(then=lambda: None):
+    trunk, calls = Layer(), []
+
+    @graph_step
+    def step(head, x):
+        calls.append(len(calls))
+        head(trunk(x)).square().mean().backward()
+        then()
+
+    return step
+
+
+def test_a_module_that_has_waited_blocks_only_itself_and_in_that_mode():
+    step, head = with_heads(), Waiting().eval()
+    for _ in range(20):
+        step(head, randn())
+    head.train()
+    for rows in range(5, 65):
+        step(head, randn(rows, WIDTH))
+    trees = step._runner.units.trees
+    revealed = [
+        (module is head, mode) for t in trees for module, mode in t.shared.blockers._revealed
+    ]
+    assert step.stats.replays and revealed in ([], [(True, False)])
+    reference, head, trees = weakref.ref(head), Waiting(), None
+    for _ in range(10):
+        step(head, randn())
+    gc.collect(), gc.collect()
+    assert reference() is None
+
+
+def test_collections_that_all_come_inside_a_live_step_free_a_model():
+    is_collecting = []
+    step, first, second = with_heads(lambda: is_collecting and gc.collect()), Layer(), Layer()
+    for head in [second] * 10 + [first] * 10:
+        step(head, randn())
+    reference, first, head = weakref.ref(first), None, None
+    is_collecting.append(True)
+    for _ in range(3):
+        step(second, randn())
+    assert step.stats.replays and reference() is None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from te_graph_runtime import graph_model, make_graphed_callables
-from tests.steps import compared, mlp, same, state_of
+from tests.steps import UNITS, compared, mlp, same, state_of
 from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import caught, checked, having
 
@@ -125,6 +125,43 @@ def a_write_to_a_chunk(s, x):
 )
 def test_autograds_errors_come_from_the_programs_own_line(body):
     checked(body, steps=18, least=3)
+
+
+def a_factor_that_thaws(s, x, is_late):
+    y = (h := s.model(x) + 1) * s.factor.requires_grad_(is_late)
+    return y + h.add_(1)
+
+
+def a_slope_that_turns(s, x, is_late):
+    return (nn.functional.leaky_relu_(s.model(x) + 1, -0.1 if is_late else 0.1) + 1).mul_(2)
+
+
+def a_write_to_another_result(s, x, is_late):
+    h = s.model(x)
+    saved, plain = h[:2].exp(), h[:3] + 1
+    (saved if is_late else plain).mul_(2)
+    return saved.sum() + plain.sum()
+
+
+@pytest.mark.parametrize(
+    "make", [a_factor_that_thaws, a_slope_that_turns, a_write_to_another_result]
+)
+def test_so_they_do_for_a_backward_like_one_that_was_allowed(make):
+    def body(s, x):
+        caught(s, make(s, x, s.i >= 12).sum().backward)
+
+    checked(body, UNITS, 26, 3, having(factor=lambda: nn.Parameter(randn(WIDTH))))
+
+
+@pytest.mark.parametrize("of_a_weight", [False, True])
+def test_a_write_to_a_slice_without_gradients(of_a_weight):
+    def body(s, x):
+        y = s.model(x) + 1
+        with torch.no_grad():
+            (s.model[0].bias if of_a_weight else y)[0].clamp_(-0.1, 0.1)
+        return s.descend(y.square().mean())
+
+    checked(body, UNITS, least=8)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="Only sys.monitoring sees other threads.")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from te_graph_runtime import graph_trainer
+from te_graph_runtime._compat import trainers
 from tests.steps import same
 from tests.support import DEVICE, WIDTH
 from tests.training import Net
@@ -86,6 +87,23 @@ def test_two_fits_are_eagers(name, tmp_path):
     (expected, *_), (actual, handle, counts) = fitted(False), fitted(True)
     same(actual, expected, 3e-2 if name == "accumulation" else 1e-3)
     assert counts[0] >= 20 and counts[1] - counts[0] >= 26, handle
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"), [({"max_epochs": 2}, [4, 4, 2, 2]), ({"max_steps": 3}, [3, 2, 1])]
+)
+def test_the_batches_that_are_left(limits, expected, tmp_path):
+    class Counting(Automatic):
+        def on_train_batch_start(self, *_):
+            left.append(trainers.batches_left(self.trainer))
+
+    left, quiet = (
+        [],
+        dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False),
+    )
+    trainer = lightning.Trainer(accelerator=DEVICE, default_root_dir=tmp_path, **quiet, **limits)
+    trainer.fit(Counting().cpu(), iterable([torch.randn(4, WIDTH, device="cpu")] * 2))
+    assert left == expected
 
 
 def iterable(batches):

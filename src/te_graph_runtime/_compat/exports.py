@@ -50,11 +50,11 @@ def _wrap_all() -> None:
     UntypedStorage._share_cuda_ = _exporting(UntypedStorage._share_cuda_)  # type: ignore[method-assign]
     own = (getattr(_C, name, None) for name in ("_to_dlpack", "_to_dlpack_versioned"))
     wrappers = {function: _exporting(function) for function in own if function}
-    kinds = [*map(type, wrappers)]
+    first, *_, last = map(type, [*wrappers] * 2)
     for module in list(sys.modules.values()):  # Programs import it by name.
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # A lazy one stays lazy.
-            alike = [(k, v) for k, v in list(names.items()) if type(v) in kinds]
+            alike = [(k, v) for k, v in list(names.items()) if type(v) is first or type(v) is last]
             names.update({k: wrappers[v] for k, v in alike if v in wrappers})
 
 

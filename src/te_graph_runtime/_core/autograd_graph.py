@@ -30,16 +30,19 @@ def node_of(tensor: Tensor) -> Any:
         return None
 
 
+def is_stale(tensor: Tensor) -> bool:
+    """Say whether it is such a view."""
+    return node_of(tensor) is None and not is_leaf(tensor)
+
+
 def as_an_input(tensor: Tensor) -> Tensor:
     """A node cannot take such a view, so return a leaf in its place. Eager code may use the view
     only without its history, and a gradient for that leaf raises eager's error."""
-    try:
-        tensor.grad_fn  # noqa: B018
-    except RuntimeError:
-        leaf = tensor.detach().requires_grad_()
-        leaf.register_hook(lambda grad: grad if grad is None else tensor.grad_fn)  # type: ignore[no-untyped-call]
-        return leaf
-    return tensor
+    if not is_stale(tensor):
+        return tensor
+    leaf = tensor.detach().requires_grad_()
+    leaf.register_hook(lambda grad: grad if grad is None else tensor.grad_fn)  # type: ignore[no-untyped-call]
+    return leaf
 
 
 def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:

@@ -18,6 +18,7 @@ class Holder(Protocol):
 
 
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+_is_due = False
 
 
 def before_each(holder: Holder) -> None:
@@ -26,13 +27,20 @@ def before_each(holder: Holder) -> None:
         gc.callbacks.append(_on_collection)
 
 
-@modes.never_compiled
-def _on_collection(phase: str, details: Mapping[str, int]) -> None:
-    if phase != "stop" or details["generation"] < 2:
-        return
-    # A call from here would end a tape's segment by chance. None is pending in a ``gc.collect()``.
-    is_in_a_segment = running and running[0].recorder.pending.entry.depth
-    if not is_in_a_segment and _holders and not cuda.is_capturing():
+def catch_up() -> None:
+    """Do what is left of a collection that came during a live call. None may be running."""
+    global _is_due
+    if _is_due and _holders and not cuda.is_capturing():
         with threads.if_idle() as is_idle:  # A collection may begin in the middle of our own code.
+            _is_due = not is_idle
             for holder in list(_holders) if is_idle else ():
                 holder.forget_the_dropped()
+
+
+@modes.never_compiled
+def _on_collection(phase: str, details: Mapping[str, int]) -> None:
+    global _is_due
+    if phase == "stop" and details["generation"] == 2:
+        _is_due = True
+        if not running:  # Any call from here would end a tape's segment by chance.
+            catch_up()

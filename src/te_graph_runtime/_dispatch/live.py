@@ -17,6 +17,7 @@ from .._tape.account import Account, Tally
 from .._tape.skipping import TRACE_SOON
 from .._tape.tape import Tape, running
 from ..errors import Cause, Mismatch, Tier
+from . import collection
 from .admission import Admission
 from .budget import MemoryBudget
 from .segment_graphs import SegmentGraphs
@@ -57,6 +58,8 @@ class LiveRunner:
             reason, outcome = self._news.pop(0)
             stats.fallbacks[reason.cause] += 1
             self._reporter.report(name, reason, outcome)
+        if not running:
+            collection.catch_up()
         if self.segments.bindings >= self._next_look and not running:
             self._next_look = self.segments.bindings + LOOK_EVERY
             self._forget_the_dropped()

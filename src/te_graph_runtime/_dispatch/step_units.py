@@ -61,13 +61,13 @@ class Units:
     def have_replayed(self) -> bool:
         return any(tree.replayed for tree in self.trees)
 
-    def block(self, waiting: Collection[nn.Module]) -> None:
-        """These have been seen to wait for the GPU, so a capture of them would only fail."""
-        for module in waiting:
+    def block(self, waiting: Mapping[nn.Module, bool]) -> None:
+        """These have waited for the GPU in these modes, so a capture of them would only fail."""
+        for module, training in waiting.items():
             if not any(each is not module and each in waiting for each in module.modules()):
                 blocker = Mismatch(Cause.UNCAPTURABLE, f"{type(module).__name__} waits for the GPU")
-                for tree in self.trees:
-                    tree.shared.blockers.reveal(module, module.training, blocker)
+                for tree in (each for each in self.trees if module in each):
+                    tree.shared.blockers.reveal(module, training, blocker)
 
     def run_and_count(self, step: Callable[[], Any], stats: Stats, cause: Cause) -> Any:
         """It counts as a replay if most of the model has replayed, and else under this cause."""

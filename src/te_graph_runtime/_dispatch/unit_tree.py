@@ -66,6 +66,9 @@ class UnitTree:
                 self._attach(root)
             self.attach_inside(root)
 
+    def __contains__(self, module: nn.Module) -> bool:
+        return module in self._units
+
     @property
     def used(self) -> list[Unit]:
         """The units that have had a call of their own, in the order of the model."""

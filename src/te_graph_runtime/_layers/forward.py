@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._compat import cuda, torch_private
 from .._core import memory
-from .._core.autograd_graph import as_an_input
+from .._core.autograd_graph import as_an_input, is_stale
 from .._core.signature import EVENT, REPLAY_KEYWORDS, STREAM
 from .._graphs.accumulators import Accumulators, with_accumulators
 from .._graphs.records import CapturedLayer
@@ -120,6 +120,12 @@ class ForwardReplay:
         try:
             earlier: list[Any] = [tensor.grad_fn for tensor in tensors]
         except RuntimeError:
+            backward_graph = self.record.backward
+            grads = backward_graph.grad_inputs if backward_graph else ()
+            if any(
+                grad is not None and is_stale(t) for t, grad in zip(tensors, grads, strict=False)
+            ):
+                raise  # So would eager, as the forward differentiates it.
             return self._run_with_node(list(map(as_an_input, tensors)), kwargs, region)
         context = SteadyContext if self._pool.has_collectives else ReplayContext
         call, launch = context(self.handle, tensors, _hooks_registered()), self._launch_in_node

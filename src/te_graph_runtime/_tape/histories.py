@@ -11,8 +11,10 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._compat import node_hooks
 from .entries import Call, Effect, Entry, Ref
@@ -64,7 +66,7 @@ class Histories:
         return found or self._entries[0]
 
 
-def minds_an_edge(tensor: torch.Tensor) -> bool:
+def minds_an_edge(tensor: Tensor) -> bool:
     """Say whether it matters that a backward comes to a tensor, if that brings no gradient."""
     if not tensor.is_leaf:
         return True
@@ -89,7 +91,9 @@ def behind(entries: Sequence[Entry], roots: Collection[Ref], with_calls: bool = 
     return found
 
 
-def hazard_of(call: Call, signature: Signature, last: Entry) -> Hashable:
+def hazard_of(
+    call: Call, signature: Signature, last: Entry, externals: Sequence[Tensor]
+) -> Hashable:
     """Return what else decides whether autograd refuses a call that follows an entry, or None.
 
     It may refuse a write to a view, and a backward through a tensor that has been overwritten or
@@ -112,17 +116,32 @@ def hazard_of(call: Call, signature: Signature, last: Entry) -> Hashable:
         written = {entry.call.refs[i].owner for i in entry.signature.written} & reached
         if spent or any(ref.entry or not entry.signature.is_differentiable for ref in written):
             hazards.append((at, bool(entry.call.kwargs.get("retain_graph"))))
-    return (*hazards, *map(_to_autograd, entries[first - 1 :])) if hazards else None
+    calls = (_to_autograd(each, externals) for each in entries[first - 1 :])
+    return (*hazards, *calls) if hazards else None
 
 
-def _to_autograd(entry: Entry) -> Hashable:
-    """Return what decides which tensors a call saves and overwrites. Its shapes do not."""
-    signature, refs = entry.signature, entry.call.refs
-    if signature.is_opaque or entry.call.effect or entry.runs_autograd:
+def _to_autograd(entry: Entry, externals: Sequence[Tensor]) -> Hashable:
+    """Return what decides which tensors a call saves and overwrites: all of it but its sizes."""
+    signature, call = entry.signature, entry.call
+    if signature.is_opaque or call.effect or entry.runs_autograd:
         return signature
     results = (each and (each.form.requires_grad, *each[1:]) for each in signature.results)
-    inputs = (ref.entry and ref.form.requires_grad for ref in refs)
-    return entry.call.function, signature.operators, (*signature.written,), *results, *inputs
+    forms = (entry.form_of(ref, externals) for ref in call.refs)
+    given = (
+        _outline((*call.args, *call.kwargs.items())),
+        *((f.dtype, f.requires_grad) for f in forms),
+    )
+    return call.function, call.context, signature.operators, given, *results
+
+
+def _outline(value: Any) -> Hashable:
+    if type(value) is Ref:
+        return value.entry is None, value.index
+    if isinstance(value, (tuple, list)):
+        return (*map(_outline, value),)
+    if type(value) is int:
+        return max(min(value, 1), -1)
+    return None if type(value) is slice else repr(value)
 
 
 def _masks_after(entry: Entry, masks: dict[Ref, int]) -> dict[Ref, int]:

@@ -422,12 +422,14 @@ class Recorder:
         assert context is not None
         here, key = pending.entry, pending.key_of(function, context, args, kwargs)
         tensors = list(tensors_in((*args, *kwargs.values())))
-        call = self._call_of(function, args, kwargs, effect)
+        call, externals = self._call_of(function, args, kwargs, effect), pending.externals
         parameters = (each for each in tensors if type(each) is nn.Parameter)
         first_runs = [self._first_runs.setdefault(each, account.runs) for each in parameters]
         if effect >= Effect.UPDATE:
             signature = Signature(kernels=1, run=-1)
-            if (hazard := hazard_of(call, signature, here)) and hazard not in self._signatures:
+            if (
+                hazard := hazard_of(call, signature, here, externals)
+            ) and hazard not in self._signatures:
                 account.tally.has_news = True
                 result = self.at_once(function, args, kwargs, Signature())
                 self._signatures[hazard] = signature
@@ -437,7 +439,7 @@ class Recorder:
             place = here if function is torch.autograd.grad else self.root
             signature_key: Hashable = place, signature_keys.of_a_pending_call(call, pending)
             known = self._signatures.get(signature_key)
-            if known is not None and (hazard := hazard_of(call, known, here)):
+            if known is not None and (hazard := hazard_of(call, known, here, externals)):
                 known = self._signatures.get(signature_key := (signature_key, hazard))
             if known is None or known.is_doubtful:
                 return self._observe(signature_key, known, function, args, kwargs, tensors)
@@ -460,7 +462,7 @@ class Recorder:
             here.cut()
             pending.take_back()
             return self.call(function, args, kwargs, effect)
-        entry = here.add(key, call, signature, pending.externals, promoted or {})
+        entry = here.add(key, call, signature, externals, promoted or {})
         entry.mark, entry.shapes, entry.line = mark, shapes, known_code.present_line()
         entry.forks = [] if has_new_shapes else entry.forks
         self._size += 1

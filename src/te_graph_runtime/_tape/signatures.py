@@ -127,9 +127,12 @@ def observed(
         signature.obstacle = READS if is_a_read else signature.obstacle or UNKNOWN
     if signature.obstacle is None:
         signature.container = type(result) if is_sequence else None
-        signature.obstacle = _note_effects(signature, tensors, earlier) or _note_results(
-            signature, tensors, returned, runs_autograd
-        )
+        try:
+            signature.obstacle = _note_effects(signature, tensors, earlier) or _note_results(
+                signature, tensors, returned, runs_autograd
+            )
+        except RuntimeError:  # It has written to a view that torch tells nothing of from now on.
+            signature.obstacle = UNKNOWN
     if signature.obstacle is None and waits:
         signature.obstacle, signature.is_doubtful = WAITS, True
     return result, signature

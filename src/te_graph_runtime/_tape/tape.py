@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, MutableSet, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSet, Sequence
 from types import FrameType
 from typing import Any
 
@@ -87,8 +87,8 @@ class Tape(TorchFunctionMode):
         self._pending = recorder.pending
         #: The modules that launch kernels past torch's functions, and so need graphs of their own.
         self._opaque: MutableSet[nn.Module] = weakref.WeakSet()
-        #: Those that have waited for the GPU in their latest call, until someone takes them.
-        self.waiting: MutableSet[nn.Module] = weakref.WeakSet()
+        #: The mode of each whose latest call has waited for the GPU, until someone takes it.
+        self.waiting: MutableMapping[nn.Module, bool] = weakref.WeakKeyDictionary()
 
     def take_turn(self) -> bool:
         """Say whether it may `run` now, which it then must."""
@@ -131,11 +131,11 @@ class Tape(TorchFunctionMode):
             if self.gate.callers:
                 self._reopen()
             if recorder.reads != reads:
-                self.waiting.add(module)
+                self.waiting[module] = module.training
             elif recorder.foreign != foreign:
                 self._opaque.add(module)
             elif self.waiting:
-                self.waiting.discard(module)
+                self.waiting.pop(module, None)
 
     def is_for_a_module(self, module: nn.Module, is_blocked: bool) -> bool:
         """Say whether this call of a module should go to graphs of its own."""
