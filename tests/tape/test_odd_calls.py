@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from te_graph_runtime import graph_step
 from te_graph_runtime._dispatch import report
+from te_graph_runtime._tape import callables
 from tests.steps import UNITS, WHOLE, mlp
 from tests.support import DEVICE, WIDTH, randn
 from tests.tape.stepping import checked
@@ -151,3 +153,21 @@ def test_the_report_gives_every_eager_call():
     eager = str(step).partition("Eager:")[2]
     assert step.stats.replays + step._runner.live.account.tally.replayed
     assert eager.count(", as ") == 8, step
+
+
+def test_a_bound_method_is_judged_once_for_its_class(monkeypatch):
+    class Table(dict):
+        def get(self, key):
+            return super().get(key)
+
+    def body(s, x):
+        judged.clear()
+        return s.descend(s.loss(x) * Table(scale=2).get("scale"))
+
+    judged, own = [], callables._of_compiled
+    monkeypatch.setattr(callables, "_of_compiled", lambda f, x: judged.append(f) or own(f, x))
+    checked(body)
+    assert not {"super", "get"} & {getattr(each, "__name__", None) for each in judged}
+    lock, lent = threading.Lock(), torch.Generator(DEVICE)
+    verdicts = [callables.verdict_on(each, None) for each in (lock.acquire, lent.get_state) * 2]
+    assert set(verdicts) == {callables.Verdict.CUT}

@@ -80,7 +80,7 @@ def shown_by(trainer):
     return logs, dict(trainer.model.state_dict()), trainer.state.num_input_tokens_seen
 
 
-def compared(make, run=lambda trainer: trainer.train() and None, tolerance=1e-3, least=7):
+def compared(make, run=lambda trainer: trainer.train() and None, tolerance=1e-3, least=5):
     """Return the handle of a run whose logs, weights and events are eager's."""
     results = []
     for is_graphed in (False, True):

@@ -14,7 +14,7 @@ from .learner import REFUSAL_LIFE, REPLAY_SAVING, forget_the_oldest, is_rare
 #: graph, the tape rests.
 TRIAL, LEAST_SHARE = 16, 0.25
 #: What the tape takes to learn further shapes, in eager calls. A module takes far less.
-LEARNING_COST = 18
+LEARNING_COST = 12
 #: It learns so many shapes on trust, and further ones as its runs pay for them.
 ON_TRUST = 3
 #: So many calls with some shapes show how often those come.

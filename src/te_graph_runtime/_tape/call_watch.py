@@ -20,7 +20,7 @@ from torch import Tensor
 from .._compat import frames, fsdp2, modes, torch_functions, trace_events
 from .._tracing import opcodes
 from ..errors import PACKAGE
-from .callables import getters, harmless, harmless_classes
+from .callables import getters, harmless, harmless_classes, key_of
 
 #: The id that Python sets aside for optimizers.
 TOOL = 5
@@ -56,7 +56,7 @@ class Listener(Protocol):
         """Another thread is about to make a call."""
 
 
-#: By the id of a code object, for as long as that lives.
+#: By the key of a code object, for as long as that lives.
 _callers: dict[int, Caller] = {}
 _calls: dict[int, dict[int, opcodes.Step]] = {}
 _watchers: dict[int, weakref.ref[CodeType]] = {}
@@ -64,7 +64,7 @@ _watchers: dict[int, weakref.ref[CodeType]] = {}
 
 def make_quiet(function: Callable[..., Any]) -> None:
     """Say that one of this library's functions knows of the tape."""
-    _callers[id(function.__code__)] = Caller.QUIET
+    _callers[key_of(function.__code__)] = Caller.QUIET
 
 
 def _caller_of(frame: FrameType) -> Caller:
@@ -81,8 +81,8 @@ def _caller_of(frame: FrameType) -> Caller:
         caller = Caller.SHARDING
     else:
         caller = Caller.ORDINARY
-    _callers[id(code)] = caller
-    _watchers[id(code)] = weakref.ref(code, functools.partial(_forget, id(code)))
+    _callers[key_of(code)] = caller
+    _watchers[key_of(code)] = weakref.ref(code, functools.partial(_forget, key_of(code)))
     return caller
 
 
@@ -139,7 +139,7 @@ class CallWatch:
 
         @modes.never_compiled
         def on_event(code: CodeType, offset: int, function: Any, first: Any) -> Any:
-            caller = _callers.get(id(code)) or _caller_of(sys._getframe(1))
+            caller = _callers.get(key_of(code)) or _caller_of(sys._getframe(1))
             if caller is quiet:
                 return _monitoring.DISABLE
             if _get_ident() != self._thread:
@@ -149,9 +149,11 @@ class CallWatch:
                 or caller is not ordinary
                 or not (
                     (kind := type(function)) is FunctionType
-                    or id(function) in harmless
-                    or id(kind) in harmless_classes
-                    or (id(function) in getters and not isinstance(first, Tensor))
+                    or function is isinstance  # These come most often.
+                    or function is type
+                    or key_of(function) in harmless
+                    or key_of(kind) in harmless_classes
+                    or (key_of(function) in getters and not isinstance(first, Tensor))
                 )
             ):
                 listener.on_call(sys._getframe(1), caller, function, first)
@@ -166,26 +168,26 @@ class CallWatch:
 
     @modes.never_compiled
     def _on_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if (_callers.get(id(frame.f_code)) or _caller_of(frame)) is Caller.QUIET:
+        if (_callers.get(key_of(frame.f_code)) or _caller_of(frame)) is Caller.QUIET:
             return None
-        if id(frame.f_code) not in _calls:
+        if key_of(frame.f_code) not in _calls:
             steps = opcodes.steps_of(frame.f_code).items()
-            _calls[id(frame.f_code)] = {at: s for at, s in steps if s.method.startswith("call")}
-        frame.f_trace_lines, frame.f_trace_opcodes = False, bool(_calls[id(frame.f_code)])
+            _calls[key_of(frame.f_code)] = {at: s for at, s in steps if s.method.startswith("call")}
+        frame.f_trace_lines, frame.f_trace_opcodes = False, bool(_calls[key_of(frame.f_code)])
         return self._on_instruction
 
     @modes.never_compiled
     def _on_instruction(self, frame: FrameType, event: str, argument: Any) -> Any:
-        step = _calls[id(frame.f_code)].get(frame.f_lasti) if event == "opcode" else None
+        step = _calls[key_of(frame.f_code)].get(frame.f_lasti) if event == "opcode" else None
         if step is not None:
             function, first = opcodes.callable_at(step, frames.first_slot(frame))
             if self._listener.wants_all or not (
-                _callers[id(frame.f_code)] is Caller.ORDINARY
+                _callers[key_of(frame.f_code)] is Caller.ORDINARY
                 and (
-                    id(function) in harmless
-                    or id(type(function)) in harmless_classes
-                    or (id(function) in getters and not isinstance(first, Tensor))
+                    key_of(function) in harmless
+                    or key_of(type(function)) in harmless_classes
+                    or (key_of(function) in getters and not isinstance(first, Tensor))
                 )
             ):
-                self._listener.on_call(frame, _callers[id(frame.f_code)], function, first)
+                self._listener.on_call(frame, _callers[key_of(frame.f_code)], function, first)
         return frame.f_trace

@@ -7,7 +7,8 @@ import enum
 import functools
 import itertools
 import sys
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ _NO_LOCKS = frozenset("get_ident get_native_id _local allocate_lock RLock lock".
 _APPLYING = (map, filter, functools.reduce, itertools.starmap)
 _CACHED = type(functools.cache(bool))
 REMEMBERED = 4096
+#: It serves as ``id`` does. That takes four times as long where a library has added an audit hook.
+key_of: Callable[[Any], int] = object.__hash__
 
 
 class Verdict(enum.IntEnum):
@@ -45,28 +48,32 @@ class Verdict(enum.IntEnum):
 
 
 _FIXED: dict[int, Verdict] = {
-    **dict.fromkeys(map(id, torch_functions.CONTEXT_SETTERS), Verdict.SETS_CONTEXT),
-    **dict.fromkeys(map(id, torch_functions.MODE_TESTS), Verdict.AVOIDS_MODES),
-    id(torch.clear_autocast_cache): Verdict.CLEARS_CASTS,
-    id(sys.settrace): Verdict.ENDS_THE_WATCH,
-    id(sys.breakpointhook): Verdict.ENDS_THE_WATCH,
-    id(breakpoint): Verdict.ENDS_THE_WATCH,
+    **dict.fromkeys(map(key_of, torch_functions.CONTEXT_SETTERS), Verdict.SETS_CONTEXT),
+    **dict.fromkeys(map(key_of, torch_functions.MODE_TESTS), Verdict.AVOIDS_MODES),
+    key_of(torch.clear_autocast_cache): Verdict.CLEARS_CASTS,
+    key_of(sys.settrace): Verdict.ENDS_THE_WATCH,
+    key_of(sys.breakpointhook): Verdict.ENDS_THE_WATCH,
+    key_of(breakpoint): Verdict.ENDS_THE_WATCH,
 }
-#: By their ids, callables and classes of callables that are harmless whatever they get.
+#: By their keys, callables and classes of callables that are harmless whatever they get.
 harmless: dict[int, Any] = {}
 harmless_classes: dict[int, type] = {}
 #: Those that are harmless unless they get a tensor.
 getters: dict[int, Any] = {}
+#: By the keys of the classes that they are bound to, and their names: those classes.
+_harmless_methods: dict[tuple[int, int, str], Any] = {}
 
 
 def verdict_on(function: Any, first: Any) -> Verdict:
     """`first` is the call's first argument, or for a method its object."""
-    if (fixed := _FIXED.get(id(function))) is not None:
+    if (fixed := _FIXED.get(key_of(function))) is not None:
         return fixed
-    if len(harmless) + len(harmless_classes) > REMEMBERED:
-        harmless.clear()
-        harmless_classes.clear()
+    if len(harmless) + len(harmless_classes) + len(_harmless_methods) > REMEMBERED:
+        for table in (harmless, harmless_classes, _harmless_methods):
+            table.clear()
     kind: Any = type(function)
+    if kind is MethodWrapperType or (kind is BuiltinMethodType and function.__module__ is None):
+        return _of_a_builtin(function, first)
     if kind is MethodType:
         return verdict_on(function.__func__, function.__self__)
     if kind is functools.partial:
@@ -74,13 +81,30 @@ def verdict_on(function: Any, first: Any) -> Verdict:
     if kind is _CACHED:
         return verdict_on(function.__wrapped__, first)
     if kind is FunctionType or type(kind.__call__) is FunctionType or not callable(function):
-        harmless_classes[id(kind)] = kind
+        harmless_classes[key_of(kind)] = kind
         return Verdict.HARMLESS
     if type(kind.__call__) is property:
         return verdict_on(function.__call__, first)
+    return _of_any_other(function, first)[0]
+
+
+def _of_a_builtin(function: Any, first: Any) -> Verdict:
+    """One that is bound, as by ``super()``, is a new object each time. Its class tells the same."""
+    owner = function.__self__
+    home = owner if issubclass(type(owner), type) else type(owner)
+    if (key := (key_of(home), key_of(type(owner)), function.__qualname__)) in _harmless_methods:
+        return Verdict.HARMLESS
+    verdict, is_general = _of_any_other(function, first)
+    if verdict is Verdict.HARMLESS and is_general:
+        _harmless_methods[key] = home
+    return verdict
+
+
+def _of_any_other(function: Any, first: Any) -> tuple[Verdict, bool]:
+    """Also say whether it is a method with that verdict for any object of its class."""
     if any(function is each for each in _APPLYING):
-        return verdict_on(first, None) if callable(first) else Verdict.HARMLESS
-    owner = getattr(function, "__self__", None)
+        return verdict_on(first, None) if callable(first) else Verdict.HARMLESS, False
+    owner = None if isinstance(function, type) else getattr(function, "__self__", None)
     is_of_pybind = type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
     is_bound = not (owner is None or is_of_pybind or isinstance(owner, (ModuleType, type)))
     verdict, is_general = _of_compiled(function, owner if is_bound else first)
@@ -90,12 +114,12 @@ def verdict_on(function: Any, first: Any) -> Verdict:
     )
     if verdict is Verdict.HARMLESS and lasts and hasattr(function, "__name__"):
         if is_general:
-            harmless[id(function)] = function
+            harmless[key_of(function)] = function
         elif function is not torch_functions.SET_EVAL_FRAME and not hasattr(
             function, "__objclass__"
         ):
-            getters[id(function)] = function
-    return verdict
+            getters[key_of(function)] = function
+    return verdict, is_general and (is_bound or isinstance(owner, type))
 
 
 def may_launch(function: Any) -> bool:
