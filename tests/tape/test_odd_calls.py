@@ -171,3 +171,9 @@ def test_a_bound_method_is_judged_once_for_its_class(monkeypatch):
     lock, lent = threading.Lock(), torch.Generator(DEVICE)
     verdicts = [callables.verdict_on(each, None) for each in (lock.acquire, lent.get_state) * 2]
     assert set(verdicts) == {callables.Verdict.CUT}
+
+
+@pytest.mark.no_replay
+def test_a_warning_about_a_segment_names_its_lines():
+    words = r"the calls .*\.py:\d+ can have no graph, as its graphs would not fit"
+    checked(lambda s, x: s.descend(s.loss(x)), "eager", least=0, warns=words, memory_budget=16)

@@ -5,9 +5,11 @@ import math
 import random
 
 import pytest
+import torch
 
+from te_graph_runtime import graph_trainer
 from te_graph_runtime._compat import trainers
-from te_graph_runtime._dispatch import learner, unit_graphs
+from te_graph_runtime._dispatch import learner, padding, unit_graphs
 from tests.steps import WHOLE
 from tests.trainers.test_transformers import collate, compared, documents, trainer_for
 
@@ -86,3 +88,21 @@ def test_the_batches_that_are_left(tmp_path):
     assert seen == [6, 6, 4, 4, 2, 2]
     del trainer.state
     assert trainers.batches_left(trainer) == math.inf
+
+
+def test_the_advice_counts_labels_and_needs_no_replay():
+    advisor = padding.Padding()
+    for length in [*range(9, 17)] * 50:
+        advisor.note_step([torch.zeros(4, size, dtype=torch.int64) for size in (length, 12)])
+    advisor._seconds = [1.0] * 400
+    assert advisor.advice(1.0) is None
+    assert "had 8 shapes" in (words := advisor.advice(0.0)) and "31% more tokens" in words
+
+
+def test_evaluation_leaves_the_tier_of_training(tmp_path):
+    trainer = trainer_for(tmp_path, max_steps=2)
+    handle = graph_trainer(trainer)
+    trainer.train()
+    for _ in range(3):
+        trainer.evaluate()
+    assert handle.stats.replays and handle.tier == "eager"

@@ -241,7 +241,7 @@ def test_lengths_that_vary_and_the_advice_to_pad(tmp_path):
     padding = handle._runner.padding
     padding._seconds.extend([1e-5] * 20)
     padding._seconds.extend([1.0] * 200)
-    assert "pad_to_multiple_of=16 they would have had 1" in (padding.advice() or str(handle))
+    assert "pad_to_multiple_of=16 they would have had 1" in (padding.advice(1.0) or str(handle))
 
 
 def test_the_handle(tmp_path):

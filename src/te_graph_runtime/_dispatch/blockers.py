@@ -106,7 +106,8 @@ def of_failure(module: nn.Module, error: Exception) -> tuple[object, Mismatch, b
         return culprit, error.obstacle, may_be_a_hook
     kind = type(culprit)
     is_its_code = diagnosis.has_waited(error) and not kind.__module__.startswith("torch.")
-    blocker = Mismatch(Cause.UNCAPTURABLE, f"{kind.__name__} {diagnosis.summary(error)}")
+    subject = "it" if kind.__module__.startswith(f"{PACKAGE}.") else kind.__name__
+    blocker = Mismatch(Cause.UNCAPTURABLE, f"{subject} {diagnosis.summary(error)}")
     return kind if running and is_its_code else culprit, blocker, may_be_a_hook
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -147,6 +148,8 @@ class LiveRunner:
             findings.clear()
         if tally.has_refusal and tally.cause is not Cause.NO_GAIN and admission.is_at_a_start:
             known = {each.cause for each, _ in self._news} | stats.fallbacks.keys()
-            news = (each for _, each in self.refusals() if each.cause not in known)
-            self._news += [(each, "Those calls run eagerly") for each in news][:1]
+            news = ((name, each) for name, each in self.refusals() if each.cause not in known)
+            for name, each in itertools.islice(news, 1):
+                reason = Mismatch(each.cause, f"{name} can have no graph, as {each}")
+                self._news.append((reason, "Those calls run eagerly"))
         admission.note(tally.replayed + tally.promising, tally.replayed + others)

@@ -159,7 +159,8 @@ class LiveStep(StepRunner):
         if not self.live.needs_parts(subject):
             stats.eager[cause] += 1
             return step()
-        self.tier, self.live.account.tally = Tier.UNITS if self.units.trees else Tier.EAGER, Tally()
+        self.tier = Tier.UNITS if self.units.have_replayed() else Tier.EAGER
+        self.live.account.tally = Tally()
         self.units.block(waiting := self.live.tape.waiting)
         waiting.clear()
         if subject is None:  # To the learner, a replay would mean that its kinds recur.

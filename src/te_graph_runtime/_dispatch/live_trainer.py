@@ -80,6 +80,7 @@ class LiveTrainer(LiveStep):
         self._uncounted, self._has_eager_update, self._is_in_a_call = Stats(), False, False
         #: Until then an update gets no graph: to copy in other gradients takes what that saves.
         self._tape_has_replayed = False
+        self._has_trained = False
         self._walks: MutableMapping[nn.Module, Walks] = {}
         self._model: weakref.ref[nn.Module] | None = None
         #: Those that stay until a reset, and by their owners' ids those that stay for one run.
@@ -106,7 +107,7 @@ class LiveTrainer(LiveStep):
         if self._gain.cause is Cause.NO_GAIN:
             yield f"It runs eagerly, as {NO_GAIN}."
         else:
-            yield from filter(None, [self.padding.advice()])
+            yield from filter(None, [self.padding.advice(self.stats.share_replayed)])
 
     def _stand_in_for(self, method: Method) -> StandIn:
         return StandIn(method.owner, method.name, functools.partial(self._on_call, method), self)
@@ -173,7 +174,8 @@ class LiveTrainer(LiveStep):
         finally:
             calls_left.reset(earlier)
             self._tape_has_replayed |= is_training and bool(account.tally.replayed)
-            if not is_training and tier is not Tier.EAGER:  # The report is about training.
+            self._has_trained |= is_training
+            if self._has_trained and not is_training:  # The report is about training.
                 self.tier, account.tally = tier, tally
             elif self._has_eager_update and self.tier is Tier.WHOLE_STEP:
                 self.tier = Tier.FORWARD_AND_BACKWARD
