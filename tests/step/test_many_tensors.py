@@ -1,5 +1,6 @@
 """A step with many tensors checks them in bulk, and must miss none of their changes."""
 
+import ctypes
 import gc
 
 import pytest
@@ -48,6 +49,22 @@ def training(wrap):
 
 def test_this_torch_can_be_watched():
     assert tensor_watches.are_worth_it(tensor_watches.MANY)
+
+
+def test_what_earlier_objects_have_left_in_memory_misleads_no_experiment():
+    expected, libc = tensor_watches._find_positions(), ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.POINTER(ctypes.c_size_t)
+    for _ in range(8):
+        earlier = [torch.zeros(3, 3, device="cpu") for _ in range(4)]
+        traces = [torch._C._dispatch_keys(earlier[0]).raw_repr(), *(t._cdata for t in earlier)]
+        del earlier
+        for trace in traces:
+            blocks = [(libc.malloc(8 * size), size) for size in range(16, 32) for _ in range(16)]
+            for block, size in blocks:
+                for at in range(size):
+                    block[at] = trace
+                libc.free(block)
+            assert tensor_watches._find_positions() == expected
 
 
 def test_the_experiments_save_nothing_into_a_checkpoint():

@@ -132,8 +132,10 @@ def _blank() -> Tensor:
 
 
 def _find_positions() -> _Positions:
-    """No word is followed as a pointer before its value has shown what it is."""
-    tensor, grad = _blank(), _blank()
+    """No word is followed as a pointer before its value has shown what it is. One that torch leaves
+    unset may hold anything, so the tensor has all its inline sizes and gets two gradients."""
+    shape = (3, *[1] * (_INLINE_DIMENSIONS - 1))
+    tensor, grad, other = (torch.zeros(shape, device="cpu", dtype=torch.float32) for _ in range(3))
     impl = words(id(tensor), 6).index(tensor._cdata)
     storage = storages.number(tensor.untyped_storage())
     keys = _C._dispatch_keys(tensor).raw_repr()
@@ -144,7 +146,9 @@ def _find_positions() -> _Positions:
     without = words(address := word(tensor._cdata, meta), _MOST_WORDS)
     tensor.requires_grad_()
     flag = next(at for at, was in enumerate(without) if word(address, at) != was)
-    position, of_grad = words(storage, 4).index(tensor.data_ptr()), without.index(grad._cdata)
+    position, tensor.grad = words(storage, 4).index(tensor.data_ptr()), other
+    changes = list(zip(without, words(address, _MOST_WORDS), strict=True))
+    of_grad = changes.index((grad._cdata, other._cdata))
     return _Positions(
         impl,
         layout,
