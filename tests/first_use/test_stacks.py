@@ -179,8 +179,8 @@ def test_dpo_with_the_adapter_off_as_the_reference():
 
     model = lora()[0].to(DEVICE)
     twin, handle = copy.deepcopy(model), graph_model(model, on_fallback="error")
-    near(train(model, loss_of, 16), train(twin, loss_of, 16))
-    assert graphed_units(handle) == [""] and handle.stats.share_replayed > 0.6
+    near(train(model, loss_of, 18), train(twin, loss_of, 18))
+    assert graphed_units(handle) == [""] and handle.stats.share_replayed > 0.65
 
 
 def test_lightning(tmp_path):

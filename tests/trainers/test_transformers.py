@@ -80,7 +80,7 @@ def shown_by(trainer):
     return logs, dict(trainer.model.state_dict()), trainer.state.num_input_tokens_seen
 
 
-def compared(make, run=lambda trainer: trainer.train() and None, tolerance=1e-3, least=5):
+def compared(make, run=lambda trainer: trainer.train() and None, tolerance=1e-3, least=7):
     """Return the handle of a run whose logs, weights and events are eager's."""
     results = []
     for is_graphed in (False, True):
@@ -280,7 +280,7 @@ def test_seq2seq(tmp_path):
     def make():
         size = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
         config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **size)
-        arguments = arguments_for(tmp_path, transformers.Seq2SeqTrainingArguments)
+        arguments = arguments_for(tmp_path, transformers.Seq2SeqTrainingArguments, max_steps=15)
         model = transformers.T5ForConditionalGeneration(config)
         return transformers.Seq2SeqTrainer(model, arguments, collate, documents(40))
 
